@@ -1,0 +1,52 @@
+//! What the operator reports. The doc comments are what `kubectl explain` shows.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// What the operator last saw. Its size does not depend on the group's.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct GroupStatus {
+    /// Pending: no agent has connected. Forming: ranks are arriving. Ready: all are there. Degraded: the group had formed and lost a rank. Succeeded or Failed: its pods have ended.
+    #[serde(default)]
+    pub phase: Phase,
+    /// Counts the group's formations. It only rises; 0 means that the group has never formed.
+    #[serde(default)]
+    pub epoch: i64,
+    /// The ranks that have joined.
+    #[serde(default)]
+    pub ready_ranks: i64,
+    /// The generation of the spec that this status describes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// The agent image that the group's first pods ran. Replacements get the same, also after an upgrade.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub agent_image: Option<String>,
+    /// What first broke the group. It is kept after the group recovers or its pods are gone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_failure: Option<String>,
+    /// Ready says why the group is not ready. KeyConflict, InvalidPods and PeerUnreachable appear while they hold.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub enum Phase {
+    #[default]
+    Pending,
+    Forming,
+    Ready,
+    Degraded,
+    Succeeded,
+    Failed,
+}
+
+impl Phase {
+    pub const ALL: [Self; 6] =
+        [Self::Pending, Self::Forming, Self::Ready, Self::Degraded, Self::Succeeded, Self::Failed];
+
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed)
+    }
+}
