@@ -1,1 +1,17 @@
+//! Crossdock's wire messages, and their conversions to and from the core types.
+#![forbid(unsafe_code)]
 
+mod convert;
+pub mod packet;
+mod spec;
+
+pub use convert::{pack_addresses, unpack_addresses};
+
+/// The generated messages.
+#[allow(clippy::large_enum_variant)]
+pub mod v1 {
+    include!(concat!(env!("OUT_DIR"), "/crossdock.v1.rs"));
+}
+
+/// The descriptors, for gRPC reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

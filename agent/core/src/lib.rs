@@ -1,10 +1,20 @@
 //! Crossdock's vocabulary and protocol machines. Nothing here does I/O or reads a clock.
 #![forbid(unsafe_code)]
 
+pub mod blame;
+pub mod coordinator;
+mod dtype;
 mod error;
+pub mod frame;
 mod ids;
+mod kinds;
 pub mod spec;
+pub mod splits;
 pub mod units;
+pub mod verdict;
+pub mod version;
 
+pub use dtype::DType;
 pub use error::{Error, ErrorKind, Result};
 pub use ids::{CommId, Epoch, NumaNode, Rank, Ranks};
+pub use kinds::{Departure, Direction, Op, Transport};

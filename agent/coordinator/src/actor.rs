@@ -1,0 +1,255 @@
+//! The task that owns one group's machine: it feeds it events and publishes what comes out.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use crossdock_core::coordinator::{Machine, PodReport, Roster};
+use crossdock_core::spec::GroupSpec;
+use crossdock_core::{Epoch, Rank};
+use crossdock_proto::{pack_addresses, v1};
+use ring::rand::{SecureRandom, SystemRandom};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::{EpochStore, Summary, Warning};
+
+const MAX_WARNINGS: usize = 8;
+const STORE_RETRY: Duration = Duration::from_millis(250);
+
+pub(crate) enum Command {
+    /// A new stream takes the pod's place. Dropping `keep` ends that stream.
+    Sit { pod: u32, stream: u64, holder: String, keep: oneshot::Sender<()> },
+    /// A heartbeat, or with a report a change.
+    Heard { pod: u32, stream: u64, report: Option<(PodReport, Vec<Warning>)> },
+    /// The stream broke, and nothing listens at the agent's address any more.
+    Dead { pod: u32, stream: u64 },
+    Missing(oneshot::Sender<Vec<Rank>>),
+    Evict { pod: u32, holder: String, why: String },
+    Update(Box<GroupSpec>),
+    Close(String),
+    Stop,
+}
+
+/// What each agent's stream passes on.
+#[derive(Clone)]
+pub(crate) struct Published {
+    pub spec: Arc<v1::Spec>,
+    /// Without its roster, which differs for each agent.
+    pub view: v1::GroupView,
+    pub invitation: Option<Arc<Invitation>>,
+}
+
+/// A roster, made ready for sending once and not once for each agent.
+pub(crate) struct Invitation {
+    roster: Arc<Roster>,
+    shared: v1::Roster,
+    by_node: HashMap<u64, Vec<v1::Neighbour>>,
+}
+
+impl Invitation {
+    fn new(roster: Arc<Roster>) -> Result<Self, String> {
+        let mut secret = vec![0; 32];
+        SystemRandom::new().fill(&mut secret).map_err(|_| "the system gave no random bytes")?;
+        let mut by_node = HashMap::<u64, Vec<_>>::new();
+        for (pod, location) in (0..).zip(&roster.pods).filter(|(_, location)| location.node != 0) {
+            by_node.entry(location.node).or_default().push(v1::Neighbour { pod, incarnation: location.incarnation });
+        }
+        let shared = v1::Roster {
+            protocol: roster.protocol,
+            shared_memory: roster.shared_memory,
+            secret,
+            addresses: pack_addresses(roster.pods.iter().map(|pod| pod.address)).into(),
+            neighbours: Vec::new(),
+        };
+        Ok(Self { roster, shared, by_node })
+    }
+
+    /// The roster as this agent gets it, if it is a member.
+    pub fn addressed_to(&self, pod: u32, incarnation: u64) -> Option<v1::Roster> {
+        let location = self.roster.pods.get(pod as usize).filter(|member| member.incarnation == incarnation)?;
+        let neighbours = self.by_node.get(&location.node).into_iter().flatten().filter(|other| other.pod != pod);
+        Some(v1::Roster { neighbours: neighbours.copied().collect(), ..self.shared.clone() })
+    }
+}
+
+struct Sitter {
+    stream: u64,
+    holder: String,
+    _keep: oneshot::Sender<()>,
+}
+
+pub(crate) struct Actor {
+    name: String,
+    machine: Machine,
+    store: Arc<dyn EpochStore>,
+    started: Instant,
+    sitters: HashMap<u32, Sitter>,
+    warnings: BTreeMap<u32, Vec<Warning>>,
+    forming_since: Option<Instant>,
+    formation_time: Option<Duration>,
+    /// An epoch that agents may not see yet, and when to try again to store it.
+    unstored: Option<(Epoch, Instant)>,
+    invitation: Option<Arc<Invitation>>,
+    published: watch::Sender<Published>,
+    summary: watch::Sender<Summary>,
+}
+
+impl Actor {
+    pub fn new(name: &str, spec: GroupSpec, epoch: Epoch, store: Arc<dyn EpochStore>) -> Self {
+        let view = v1::GroupView { epoch: epoch.0, ..Default::default() };
+        let published = Published { spec: Arc::new((&spec).into()), view, invitation: None };
+        let machine = Machine::new(spec, epoch);
+        Self {
+            name: name.into(),
+            store,
+            started: Instant::now(),
+            sitters: HashMap::new(),
+            warnings: BTreeMap::new(),
+            forming_since: None,
+            formation_time: None,
+            unstored: None,
+            invitation: None,
+            published: watch::Sender::new(published),
+            summary: watch::Sender::new(Summary { progress: machine.progress(), ..Summary::default() }),
+            machine,
+        }
+    }
+
+    pub fn subscribe(&self) -> (watch::Receiver<Published>, watch::Receiver<Summary>) {
+        (self.published.subscribe(), self.summary.subscribe())
+    }
+
+    pub async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Command>) {
+        let mut next_tick = Instant::now();
+        let mut batch = Vec::new();
+        // Publishing costs time for each pod, so a large group gathers its changes a little longer.
+        let pause = Duration::from_micros(5) * self.machine.spec().pods();
+        loop {
+            let wake = self.unstored.map_or(next_tick, |(_, retry)| retry.min(next_tick));
+            tokio::select! {
+                _ = inbox.recv_many(&mut batch, usize::MAX) => {}
+                () = sleep_until(wake), if !self.sitters.is_empty() => {}
+            }
+            let stop = inbox.is_closed() || batch.iter().any(|command| matches!(command, Command::Stop));
+            let mut changed = batch.drain(..).fold(false, |changed, command| self.handle(command) | changed);
+            if Instant::now() >= next_tick {
+                self.machine.tick(self.started.elapsed());
+                next_tick = Instant::now() + self.machine.tick_interval();
+                changed = true;
+            }
+            if !stop {
+                changed |= self.form().await;
+            }
+            if changed {
+                self.publish();
+            }
+            if stop {
+                return;
+            }
+            if changed && pause >= Duration::from_millis(1) {
+                sleep(pause).await;
+            }
+        }
+    }
+
+    /// Returns whether there may be something to publish.
+    fn handle(&mut self, command: Command) -> bool {
+        let now = self.started.elapsed();
+        let seated = |pod, stream| self.sitters.get(&pod).is_some_and(|sitter| sitter.stream == stream);
+        match command {
+            Command::Sit { pod, stream, holder, keep } => {
+                self.sitters.insert(pod, Sitter { stream, holder, _keep: keep });
+            }
+            Command::Heard { pod, stream, report: Some((report, warnings)) } if seated(pod, stream) => {
+                if report.ranks.iter().any(|rank| rank.joining.is_some()) && report.epoch <= self.machine.view().epoch {
+                    self.forming_since.get_or_insert_with(Instant::now);
+                }
+                self.machine.report(pod, report, now);
+                self.warnings.remove(&pod);
+                self.warnings.extend((!warnings.is_empty()).then_some((pod, warnings)));
+            }
+            Command::Heard { pod, stream, report: None } if seated(pod, stream) => {
+                self.machine.heard(pod, now);
+                if self.machine.location(pod).is_none() {
+                    // It was taken for lost. On a new stream it states everything again.
+                    self.sitters.remove(&pod);
+                }
+                return false;
+            }
+            Command::Dead { pod, stream } if seated(pod, stream) => self.unseat(pod, "its agent died"),
+            Command::Evict { pod, holder, why } if self.sitters.get(&pod).is_some_and(|s| s.holder == holder) => {
+                self.unseat(pod, &why);
+            }
+            Command::Missing(reply) => drop(reply.send(self.machine.missing())),
+            Command::Update(spec) => {
+                self.machine.set_spec(*spec);
+                let spec = v1::Spec::from(self.machine.spec());
+                if *self.published.borrow().spec != spec {
+                    self.published.send_modify(|published| published.spec = Arc::new(spec));
+                }
+            }
+            Command::Close(reason) => self.machine.close(&reason),
+            Command::Heard { .. } | Command::Dead { .. } | Command::Evict { .. } | Command::Stop => return false,
+        }
+        true
+    }
+
+    fn unseat(&mut self, pod: u32, why: &str) {
+        self.sitters.remove(&pod);
+        self.warnings.remove(&pod);
+        self.machine.lose(pod, why);
+    }
+
+    /// Returns whether a new epoch may now be shown.
+    async fn form(&mut self) -> bool {
+        if self.unstored.is_none() {
+            self.unstored = self.machine.form().map(|epoch| (epoch, Instant::now()));
+        }
+        let Some((epoch, _)) = self.unstored.filter(|(_, retry)| *retry <= Instant::now()) else { return false };
+        let roster = self.machine.view().roster.clone();
+        match self.store.store(epoch).await.and_then(|()| roster.map(Invitation::new).transpose()) {
+            Ok(invitation) => {
+                tracing::info!(group = self.name, epoch = epoch.0, "formed");
+                self.invitation = invitation.map(Arc::new);
+                self.formation_time = self.forming_since.take().map(|since| since.elapsed());
+                self.unstored = None;
+            }
+            Err(cause) => {
+                tracing::warn!(group = self.name, epoch = epoch.0, cause, "cannot store the epoch");
+                self.unstored = Some((epoch, Instant::now() + STORE_RETRY));
+            }
+        }
+        self.unstored.is_none()
+    }
+
+    fn publish(&mut self) {
+        let view = self.machine.view();
+        if self.unstored.is_some() {
+            let refusal = view.refusal.as_ref().map(Into::into);
+            self.published.send_if_modified(|old| std::mem::replace(&mut old.view.refusal, refusal.clone()) != refusal);
+            return;
+        }
+        let invitation = self.invitation.clone().filter(|_| view.roster.is_some());
+        let view = v1::GroupView {
+            epoch: view.epoch.0,
+            roster: None,
+            failure: view.failure.as_ref().map(Into::into),
+            gone: Some((&view.gone).into()),
+            refusal: view.refusal.as_ref().map(Into::into),
+        };
+        if self.published.borrow().view != view {
+            self.published.send_modify(|published| (published.view, published.invitation) = (view, invitation));
+        }
+        let progress = self.machine.progress();
+        let summary = Summary {
+            first_failure: self.summary.borrow().first_failure.clone().or_else(|| progress.failure.clone()),
+            progress,
+            formation_time: self.formation_time,
+            warnings: self.warnings.values().flatten().take(MAX_WARNINGS).cloned().collect(),
+        };
+        if *self.summary.borrow() != summary {
+            self.summary.send_replace(summary);
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! The host's handle on one group.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crossdock_core::coordinator::Progress;
+use crossdock_core::spec::GroupSpec;
+use crossdock_core::{Epoch, Error};
+use tokio::sync::{mpsc, watch};
+
+use crate::actor::{Actor, Command, Published};
+
+/// Keeps a group's highest epoch where the next coordinator will find it.
+#[tonic::async_trait]
+pub trait EpochStore: Send + Sync + 'static {
+    /// Returns once `epoch` is durable. After an error it is tried again, and no agent sees the epoch
+    /// until it succeeds.
+    async fn store(&self, epoch: Epoch) -> Result<(), String>;
+}
+
+/// Something that an agent wants people to see, for as long as it holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Warning {
+    pub pod: u32,
+    /// One CamelCase word, such as `Stalled` or `PeerUnreachable`.
+    pub reason: String,
+    pub message: String,
+}
+
+/// A group's state, for status and Events. It changes only when something happens.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Summary {
+    pub progress: Progress,
+    /// The first failure that this coordinator saw, in any epoch.
+    pub first_failure: Option<Error>,
+    /// From the first rank's arrival until the latest epoch was handed out.
+    pub formation_time: Option<Duration>,
+    /// At most 8.
+    pub warnings: Vec<Warning>,
+}
+
+/// One group's coordinator. When the last clone is dropped, agents are disconnected, keep running and
+/// look for another coordinator.
+#[derive(Clone)]
+pub struct Group {
+    pub(crate) name: Arc<str>,
+    pub(crate) commands: mpsc::UnboundedSender<Command>,
+    pub(crate) published: watch::Receiver<Published>,
+    summary: watch::Receiver<Summary>,
+    _owner: Arc<Owner>,
+}
+
+struct Owner(mpsc::UnboundedSender<Command>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        let _ = self.0.send(Command::Stop);
+    }
+}
+
+impl Group {
+    /// Starts coordinating on the current tokio runtime. `epoch` is the last that `store` was given.
+    pub fn start(name: &str, spec: GroupSpec, epoch: Epoch, store: Arc<dyn EpochStore>) -> Self {
+        let (commands, inbox) = mpsc::unbounded_channel();
+        let actor = Actor::new(name, spec, epoch, store);
+        let (published, summary) = actor.subscribe();
+        tokio::spawn(actor.run(inbox));
+        Self { name: name.into(), _owner: Arc::new(Owner(commands.clone())), commands, published, summary }
+    }
+
+    pub fn summary(&self) -> watch::Receiver<Summary> {
+        self.summary.clone()
+    }
+
+    /// Hands changed settings to the agents. Ranks take them up at their next epoch.
+    pub fn update(&self, spec: GroupSpec) {
+        self.command(Command::Update(Box::new(spec)));
+    }
+
+    /// The pod whose [`crate::Seat::holder`] is `holder` is gone; `why` completes "lost rank 2 in pod 1: ".
+    /// Nothing happens if another pod has taken its index since.
+    pub fn evict(&self, pod: u32, holder: &str, why: &str) {
+        self.command(Command::Evict { pod, holder: holder.into(), why: why.into() });
+    }
+
+    /// Aborts the group's calls and refuses further formations. Agents are told even if the handle is
+    /// dropped straight afterwards.
+    pub fn close(&self, reason: &str) {
+        self.command(Command::Close(reason.into()));
+    }
+
+    fn command(&self, command: Command) {
+        // The actor outlives every handle, unless the runtime is shutting down.
+        let _ = self.commands.send(command);
+    }
+}

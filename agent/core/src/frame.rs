@@ -1,0 +1,227 @@
+//! The fixed-size messages that ranks exchange in a call. Each fills one cache line, whose first
+//! word belongs to the link.
+
+/// The words of a frame that the link carries for the engine.
+pub type Words = [u64; 7];
+
+/// Folds `value` into `hash`. This guards against mistakes, not against a hostile peer.
+#[inline]
+pub fn mix(hash: u64, value: u64) -> u64 {
+    let z = (hash.rotate_left(23) ^ value).wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    z ^ (z >> 31)
+}
+
+/// One term of the digest: added by the sender, subtracted by the receiver that expects it.
+#[inline]
+pub fn pair_digest(src: usize, dst: usize, rows: usize) -> u64 {
+    mix(mix(0, (src as u64) << 32 | dst as u64), rows as u64)
+}
+
+/// The bits of [`Header::flags`].
+pub mod flag {
+    /// The rank's own arguments are bad; it says why in the second round.
+    pub const INVALID: u32 = 1;
+    /// The rank stated what it expects to receive, so its digest counts.
+    pub const EXPECTS: u32 = 1 << 1;
+    /// Every block that the rank sends rides with its header.
+    pub const ALL_INLINE: u32 = 1 << 2;
+    pub const IN_DEVICE: u32 = 1 << 3;
+    /// Peers on the node can map the input.
+    pub const IN_SHARED: u32 = 1 << 4;
+    pub const OUT_DEVICE: u32 = 1 << 5;
+    /// Peers on the node can map the output.
+    pub const OUT_SHARED: u32 = 1 << 6;
+    /// The caller holds the output already.
+    pub const OUT_GIVEN: u32 = 1 << 7;
+    /// Every link of the rank is shared memory.
+    pub const ONE_NODE: u32 = 1 << 8;
+    /// The rank can use NCCL.
+    pub const NCCL: u32 = 1 << 9;
+}
+
+/// The first round: what a rank tells one peer about its call.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Header {
+    /// A digest of operation, dtype and row shape.
+    pub signature: u64,
+    /// Rows for this peer.
+    pub rows: u64,
+    /// The sum of [`pair_digest`] over what the rank sends, minus that over what it expects.
+    pub digest: u64,
+    /// Bytes in the rank's largest block, saturating.
+    pub largest: u32,
+    /// Bytes that the rank is sure to have room for; [`Self::ENOUGH`] if it has checked already.
+    pub room: u32,
+    /// A digest of the GPU's UUID, or zero.
+    pub gpu: u64,
+    pub flags: u32,
+}
+
+impl Header {
+    pub const ENOUGH: u32 = u32::MAX;
+
+    #[inline]
+    pub fn has(&self, flags: u32) -> bool {
+        self.flags & flags == flags
+    }
+
+    /// `stamp` ties the frame to its epoch, communicator, call and round.
+    #[inline]
+    pub fn encode(&self, stamp: u64) -> Words {
+        let sizes = u64::from(self.largest) << 32 | u64::from(self.room);
+        [stamp, self.signature, self.rows, self.digest, sizes, self.gpu, self.flags.into()]
+    }
+
+    #[inline]
+    pub fn decode(words: &Words) -> Self {
+        let [_, signature, rows, digest, sizes, gpu, flags] = *words;
+        Self { signature, rows, digest, largest: (sizes >> 32) as u32, room: sizes as u32, gpu, flags: flags as u32 }
+    }
+}
+
+/// A place in a region that its owner has shared.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Place {
+    pub region: u64,
+    pub offset: u64,
+}
+
+/// The second round: where one peer is to write and read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Answer {
+    /// The call cannot go on, and the payload is a [`crate::verdict::Statement`].
+    pub objects: bool,
+    pub write_to: Place,
+    /// How many bytes fit there at a time.
+    pub window: u64,
+    pub read_from: Place,
+}
+
+impl Answer {
+    pub fn encode(&self, stamp: u64) -> Words {
+        let (to, from) = (self.write_to, self.read_from);
+        [stamp, self.objects.into(), to.region, to.offset, self.window, from.region, from.offset]
+    }
+
+    pub fn decode(words: &Words) -> Self {
+        Self {
+            objects: words[1] != 0,
+            write_to: Place { region: words[2], offset: words[3] },
+            window: words[4],
+            read_from: Place { region: words[5], offset: words[6] },
+        }
+    }
+}
+
+/// What all of a call's headers add up to. Every rank sees every header, so all get the same tally.
+#[derive(Clone, Copy, Debug)]
+pub struct Tally {
+    signature: u64,
+    gpu: u64,
+    signatures_differ: bool,
+    /// The flags that every rank set.
+    pub all: u32,
+    /// The flags that some rank set.
+    pub any: u32,
+    /// Whether every rank names the same GPU.
+    pub one_gpu: bool,
+    digest: u64,
+    most_bytes: u64,
+    least_room: u32,
+}
+
+impl Tally {
+    #[inline]
+    pub fn new(own: &Header) -> Self {
+        Self {
+            signature: own.signature,
+            gpu: own.gpu,
+            signatures_differ: false,
+            all: own.flags,
+            any: own.flags,
+            one_gpu: own.gpu != 0,
+            digest: own.digest,
+            most_bytes: own.largest.into(),
+            least_room: own.room,
+        }
+    }
+
+    #[inline]
+    pub fn add(&mut self, header: &Header) {
+        self.signatures_differ |= header.signature != self.signature;
+        self.one_gpu &= header.gpu == self.gpu;
+        self.all &= header.flags;
+        self.any |= header.flags;
+        self.digest = self.digest.wrapping_add(header.digest);
+        self.most_bytes += u64::from(header.largest);
+        self.least_room = self.least_room.min(header.room);
+    }
+
+    /// Whether the call is known to fail, so that all ranks must describe theirs.
+    #[inline]
+    pub fn disagrees(&self) -> bool {
+        self.signatures_differ || self.any & flag::INVALID != 0
+    }
+
+    /// Whether every rank is known to accept what it is sent, so that none needs to answer.
+    #[inline]
+    pub fn settled(&self) -> bool {
+        let counts_agree = self.any & flag::EXPECTS == 0 || (self.all & flag::EXPECTS != 0 && self.digest == 0);
+        let fits = self.least_room == Header::ENOUGH || self.most_bytes <= self.least_room.into();
+        !self.disagrees() && counts_agree && fits
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// The tally of ranks that send `sent[src][dst]` rows and expect `expected[src][dst]`.
+    fn tally(sent: &[Vec<usize>], expected: &[Vec<usize>]) -> Tally {
+        let header = |me: usize| {
+            let digest = (0..sent.len()).fold(0u64, |sum, peer| {
+                sum.wrapping_add(pair_digest(me, peer, sent[me][peer]))
+                    .wrapping_sub(pair_digest(peer, me, expected[peer][me]))
+            });
+            Header { digest, room: Header::ENOUGH, flags: flag::EXPECTS, ..Header::default() }
+        };
+        let mut tally = Tally::new(&header(0));
+        (1..sent.len()).for_each(|rank| tally.add(&header(rank)));
+        tally
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn the_digest_is_zero_only_when_counts_agree(
+            sent in prop::collection::vec(prop::collection::vec(0..3usize, 3), 3),
+            (a, b) in (0..9usize, 0..9usize),
+        ) {
+            let mut expected = sent.clone();
+            (expected[a / 3][a % 3], expected[b / 3][b % 3]) = (sent[b / 3][b % 3], sent[a / 3][a % 3]);
+            prop_assert_eq!(tally(&sent, &expected).settled(), sent == expected);
+        }
+
+        #[test]
+        fn any_words_decode_and_survive_a_round_trip(words: Words) {
+            let (header, answer) = (Header::decode(&words), Answer::decode(&words));
+            prop_assert_eq!(Header::decode(&header.encode(0)), header);
+            prop_assert_eq!(Answer::decode(&answer.encode(0)), answer);
+        }
+    }
+
+    #[test]
+    fn a_call_needs_answers_unless_every_rank_has_room_for_the_worst_case() {
+        let settled = |room| {
+            let mut tally = Tally::new(&Header { largest: 10, room: 100, ..Header::default() });
+            tally.add(&Header { largest: 20, room, ..Header::default() });
+            tally.settled()
+        };
+        assert!(settled(30) && !settled(29));
+    }
+}
