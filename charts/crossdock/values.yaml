@@ -1,0 +1,54 @@
+# The image of both the operator and the agent. The Dockerfile builds it.
+image:
+  repository: crossdock
+  # Empty: the chart's appVersion.
+  tag: ""
+  # sha256:...; wins over the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+
+# As in a pod: [{name: registry}]. Pods with an agent get them too, so their namespaces need the Secrets.
+imagePullSecrets: []
+
+# Empty: every namespace. Otherwise the operator has rights only in these, and refuses groups elsewhere.
+watchNamespaces: []
+
+operator:
+  # One leads. All serve the webhooks.
+  replicas: 2
+  logLevel: info
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 1Gi}
+  # Has no effect with one replica.
+  podDisruptionBudget: true
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
+
+agent:
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+    # Set only in pods whose own containers all have that limit. In a Guaranteed pod, also the requests.
+    limits: {cpu: 500m, memory: 512Mi}
+  peerPort: 7465
+  metricsPort: 9465
+
+# Lets pods on one node share memory. Pod Security baseline and restricted forbid the hostPath.
+sharedMemory:
+  enabled: false
+  # A directory on each node that any user may write to. Only agents see it, and only a
+  # subdirectory for their namespace.
+  hostPath: /dev/shm
+
+# One policy for the operator, and one for each group that admits all traffic among its pods.
+# Other traffic into those pods then needs a policy of yours.
+networkPolicy:
+  enabled: false
+  # For namespaces that deny egress: also allow it within the group, to the coordinator and to DNS.
+  egress: false
+  # NetworkPolicy peers that may scrape metrics. Empty: anyone.
+  metricsFrom: []

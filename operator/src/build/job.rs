@@ -1,0 +1,126 @@
+//! The Indexed Job for `spec.template`. Its pods get their agent from the webhook, like any others.
+
+use crossdock_crds::names::GROUP_LABEL;
+use kube::ResourceExt;
+use serde_json::{Value, json};
+
+use super::{Valid, metadata};
+use crate::cache::JobFacts;
+use crate::pod::JOB_INDEX;
+
+/// torchrun's own default.
+const MASTER_PORT: u16 = 29500;
+
+pub fn job(valid: &Valid) -> Value {
+    let (group, name) = (valid.group, valid.group.name_any());
+    let mut template = json!(group.spec.template);
+    // Merging mends a part of the wrong type where indexing would panic.
+    let ours = json!({"metadata": {"labels": {GROUP_LABEL: name}}, "spec": {"restartPolicy": "Never"}});
+    json_patch::merge(&mut template, &ours);
+    let spec = &mut template["spec"];
+    let subdomain = spec["subdomain"].as_str().filter(|own| !own.is_empty()).unwrap_or(&name).to_owned();
+    let torchrun = [
+        json!({"name": "PET_NNODES", "value": valid.spec.pods().to_string()}),
+        json!({"name": "PET_NPROC_PER_NODE", "value": valid.spec.ranks_per_pod.to_string()}),
+        json!({"name": "PET_NODE_RANK", "valueFrom": {"fieldRef": {"fieldPath": format!("metadata.annotations['{JOB_INDEX}']")}}}),
+        json!({"name": "PET_MASTER_ADDR", "value": format!("{name}-0.{subdomain}")}),
+        json!({"name": "PET_MASTER_PORT", "value": MASTER_PORT.to_string()}),
+    ];
+    spec["subdomain"] = json!(subdomain);
+    for container in spec["containers"].as_array_mut().into_iter().flatten().filter(|c| c.is_object()) {
+        let own = container["env"].as_array().cloned().unwrap_or_default();
+        // Ours come first, so that the user's can refer to them as $(NAME).
+        let added = torchrun.iter().filter(|ours| own.iter().all(|theirs| theirs["name"] != ours["name"]));
+        container["env"] = added.chain(&own).cloned().collect();
+    }
+
+    let mut metadata = metadata(group);
+    for (key, value) in passed_labels(valid) {
+        metadata["labels"][key] = json!(value);
+    }
+    json!({
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": metadata,
+        "spec": {
+            "completionMode": "Indexed",
+            "completions": valid.spec.pods(),
+            "parallelism": valid.spec.pods(),
+            "backoffLimit": group.spec.max_restarts,
+            "podFailurePolicy": {"rules": [
+                {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+            ]},
+            "template": template,
+        },
+    })
+}
+
+/// A merge patch that brings a running Job up to date, if it is not. What others set, such as Kueue's
+/// `suspend`, is left alone.
+pub fn job_changes(valid: &Valid, job: &JobFacts) -> Option<Value> {
+    let limit = valid.group.spec.max_restarts;
+    let stale = passed_labels(valid).filter(|(key, value)| job.labels.get(*key) != Some(value));
+    let labels: serde_json::Map<_, _> = stale.map(|(key, value)| (key.clone(), json!(value))).collect();
+    (limit != job.backoff_limit || !labels.is_empty())
+        .then(|| json!({"metadata": {"labels": labels}, "spec": {"backoffLimit": limit}}))
+}
+
+/// An ApplySet's label would make `kubectl apply --prune` delete the Job.
+fn passed_labels<'a>(valid: &Valid<'a>) -> impl Iterator<Item = (&'a String, &'a String)> {
+    valid
+        .group
+        .labels()
+        .iter()
+        .filter(|(key, _)| *key != GROUP_LABEL && !key.starts_with("applyset.kubernetes.io/"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::group;
+
+    fn queued() -> crossdock_crds::CommunicatorGroup {
+        let container =
+            json!({"name": "main", "image": "i", "env": [{"name": "PET_MASTER_PORT", "value": "1"}]});
+        let template = json!({"spec": {"containers": [container], "hostnameOverride": "kept"}});
+        group(
+            "g",
+            json!({"metadata": {"labels": {"kueue.x-k8s.io/queue-name": "q"}}, "spec": {"template": template}}),
+        )
+    }
+
+    #[test]
+    fn the_job_runs_each_index_with_torchruns_settings_and_the_users_own() {
+        let job = job(&Valid::new(&queued()).unwrap());
+        assert_eq!(job["metadata"]["labels"], json!({GROUP_LABEL: "g", "kueue.x-k8s.io/queue-name": "q"}));
+        assert_eq!(job["metadata"]["ownerReferences"][0]["uid"], "uid-g");
+        assert_eq!([&job["spec"]["completions"], &job["spec"]["backoffLimit"]], [2, 3]);
+        let pod = &job["spec"]["template"]["spec"];
+        assert_eq!([&pod["subdomain"], &pod["hostnameOverride"]], ["g", "kept"]);
+        let env = pod["containers"][0]["env"].as_array().unwrap().iter();
+        assert_eq!(
+            env.map(|var| (var["name"].as_str().unwrap(), var["value"].as_str())).collect::<Vec<_>>(),
+            [
+                ("PET_NNODES", Some("2")),
+                ("PET_NPROC_PER_NODE", Some("2")),
+                ("PET_NODE_RANK", None),
+                ("PET_MASTER_ADDR", Some("g-0.g")),
+                ("PET_MASTER_PORT", Some("1")),
+            ]
+        );
+    }
+
+    #[test]
+    fn a_job_is_patched_only_where_it_differs() {
+        let group = queued();
+        let valid = Valid::new(&group).unwrap();
+        let mut facts = JobFacts { labels: group.labels().clone(), backoff_limit: 3, ..JobFacts::default() };
+        facts.labels.insert("added-by".into(), "another".into());
+        assert_eq!(job_changes(&valid, &facts), None);
+        facts.backoff_limit = 0;
+        assert_eq!(
+            job_changes(&valid, &facts),
+            Some(json!({"metadata": {"labels": {}}, "spec": {"backoffLimit": 3}}))
+        );
+    }
+}

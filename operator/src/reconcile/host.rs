@@ -1,0 +1,127 @@
+//! Hosts one group's coordinator, and keeps it told of who may sit where.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crossdock_coordinator::{Group, Summary};
+use crossdock_core::Epoch;
+use crossdock_core::spec::GroupSpec;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
+
+use crate::Context;
+use crate::admission::Door;
+use crate::build::Valid;
+use crate::cache::{ChildKind, Observed, Slot};
+use crate::epochs::StatusEpochs;
+use crate::members::{Eligible, Members};
+
+/// How long agents may take to find a new leader before status says that they are missing.
+const ADOPTION: Duration = Duration::from_secs(30);
+
+pub struct Host {
+    context: Arc<Context>,
+    slot: Arc<Slot>,
+    running: Option<Running>,
+}
+
+struct Running {
+    group: Group,
+    spec: GroupSpec,
+    epochs: Arc<StatusEpochs>,
+    members: Arc<Members>,
+    summary: watch::Receiver<Summary>,
+    adopting_until: Option<Instant>,
+    /// The last epoch whose formation time was counted.
+    timed: Epoch,
+}
+
+impl Host {
+    pub fn new(context: Arc<Context>, slot: Arc<Slot>) -> Self {
+        Self { context, slot, running: None }
+    }
+
+    pub fn seat(&mut self, valid: &Valid, observed: &Observed) -> Arc<Members> {
+        let job = observed.children.get(&ChildKind::Job).and_then(|child| child.job.as_ref());
+        let eligible =
+            if valid.has_template() { Eligible::OfJob(job.map(|job| &job.uid[..])) } else { Eligible::Any };
+        let members = Arc::new(Members::seat(&observed.pods, valid.spec.pods(), eligible));
+
+        // Another leader handed out an epoch that this coordinator does not know: start over from it.
+        let overtaken = self.running.as_ref().and_then(|running| running.epochs.overtaken_by());
+        let kept = self.running.take().filter(|_| overtaken.is_none());
+        let mut running = kept.unwrap_or_else(|| self.start(valid, overtaken.unwrap_or_default()));
+        if running.spec != valid.spec {
+            running.spec = valid.spec.clone();
+            running.group.update(valid.spec.clone());
+        }
+        self.slot.door.send_replace(Door::Open(running.group.clone(), members.clone()));
+        for (index, pod, why) in members.unseated(&running.members) {
+            running.group.evict(index, &pod.uid, &why);
+        }
+        running.members = members.clone();
+        self.running = Some(running);
+        members
+    }
+
+    fn start(&self, valid: &Valid, at_least: Epoch) -> Running {
+        let status = valid.group.status.as_ref();
+        let epoch = at_least.max(Epoch(status.map_or(0, |status| status.epoch.max(0) as u64)));
+        let epochs = Arc::new(StatusEpochs::new(self.context.client.clone(), &self.slot));
+        let group = Group::start(&self.slot.name, valid.spec.clone(), epoch, epochs.clone());
+        Running {
+            summary: group.summary(),
+            group,
+            spec: valid.spec.clone(),
+            epochs,
+            members: Arc::default(),
+            adopting_until: status.map(|_| Instant::now() + ADOPTION),
+            timed: epoch,
+        }
+    }
+
+    /// Tells agents why the group cannot start. One that already runs is left undisturbed.
+    pub fn refuse(&self, why: &str) {
+        if self.running.is_none() {
+            self.slot.door.send_replace(Door::Shut(format!("group {} cannot start: {why}", self.slot.name)));
+        }
+    }
+
+    pub fn close(&self, why: &str) {
+        if let Some(running) = &self.running {
+            running.group.close(why);
+        }
+    }
+
+    pub fn summary(&mut self) -> Summary {
+        let Some(running) = &mut self.running else { return Summary::default() };
+        let summary = running.summary.borrow_and_update().clone();
+        if let Some(time) = summary.formation_time.filter(|_| summary.progress.epoch > running.timed) {
+            running.timed = summary.progress.epoch;
+            self.context.metrics.formation.observe(time.as_secs_f64());
+        }
+        summary
+    }
+
+    pub fn is_adopting(&self) -> bool {
+        self.running.as_ref().is_some_and(|running| running.adopting_until.is_some())
+    }
+
+    /// Waits until [`Self::summary`] or [`Self::is_adopting`] has changed.
+    pub async fn changed(&mut self) {
+        let Some(running) = &mut self.running else { return std::future::pending().await };
+        let until = running.adopting_until;
+        tokio::select! {
+            Ok(()) = running.summary.changed() => {}
+            () = sleep_until(until.unwrap_or_else(Instant::now)), if until.is_some() => running.adopting_until = None,
+            else => std::future::pending().await,
+        }
+    }
+}
+
+impl Drop for Host {
+    /// The door holds a handle too, which would keep the coordinator running.
+    fn drop(&mut self) {
+        self.slot.door.send_replace(Door::Unattended);
+    }
+}

@@ -1,0 +1,174 @@
+//! Builds a group's status, and the Events that a change in it calls for. Nothing here talks to the cluster.
+
+mod verdict;
+
+use crossdock_coordinator::Summary;
+use crossdock_core::units::clip;
+use crossdock_crds::status::{GroupStatus, Phase};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use k8s_openapi::jiff::Timestamp;
+
+pub use verdict::Verdict;
+
+use crate::build::Valid;
+use crate::cache::{ChildKind, JobFacts, Observed};
+use crate::members::Members;
+use crate::pod::{Life, PodFacts};
+
+pub const READY: &str = "Ready";
+pub const KEY_CONFLICT: &str = "KeyConflict";
+const INVALID_PODS: &str = "InvalidPods";
+pub const PEER_UNREACHABLE: &str = "PeerUnreachable";
+/// An Event's note may not be longer.
+const MAX_MESSAGE: usize = 1024;
+
+/// What is known of a group that is valid and holds its key.
+pub struct Situation<'a> {
+    pub valid: &'a Valid<'a>,
+    pub observed: &'a Observed,
+    pub members: &'a Members,
+    pub summary: &'a Summary,
+    /// The coordinator is new, so agents may not have found it yet.
+    pub adopting: bool,
+    /// Why the objects that the group owns could not be made.
+    pub obstacle: Option<String>,
+}
+
+impl Situation<'_> {
+    fn job(&self) -> Option<&JobFacts> {
+        self.observed.children.get(&ChildKind::Job)?.job.as_ref()
+    }
+
+    /// The coordinator sees a loss first, and the kubelet tells its cause a little later.
+    fn first_failure(&self, recorded: Option<&String>) -> Option<String> {
+        let told = |pod: &PodFacts| Some(format!("pod {} {}", pod.name, pod.trouble.as_ref()?.text));
+        let Some(failure) = &self.summary.first_failure else {
+            let failed = self.members.ended.values().filter(|pod| pod.life == Life::Failed);
+            return recorded.cloned().or_else(|| told(failed.min_by_key(|pod| pod.created)?));
+        };
+        let seen = shorten(&failure.message);
+        if recorded.is_some_and(|recorded| *recorded != seen) {
+            return recorded.cloned();
+        }
+        let is_current = self.summary.progress.failure.as_ref() == Some(failure);
+        let index = failure.ranks.first().filter(|_| is_current).map(|rank| self.valid.spec.pod_of(*rank));
+        let pods =
+            index.iter().flat_map(|i| [self.members.holders.get(i), self.members.ended.get(i)]).flatten();
+        let mut causes = pods.filter(|pod| pod.life != Life::Starting).filter_map(|pod| told(pod));
+        Some(
+            causes
+                .find(|cause| !seen.contains(cause))
+                .map_or(seen.clone(), |cause| format!("{seen}; {cause}")),
+        )
+    }
+}
+
+/// The status of a group that cannot start: its spec is invalid, or another has its key.
+pub fn blocked(observed: &Observed, reason: &'static str, message: String, now: Timestamp) -> GroupStatus {
+    let conflict = (reason == KEY_CONFLICT).then(|| (KEY_CONFLICT, message.clone()));
+    assemble(observed, Verdict::new(Phase::Pending, reason, message), conflict, now)
+}
+
+pub fn running(situation: &Situation, now: Timestamp) -> GroupStatus {
+    let Situation { observed, members, summary, .. } = situation;
+    let old = observed.group.status.clone().unwrap_or_default();
+    let first_failure = situation.first_failure(old.first_failure.as_ref()).map(|text| shorten(&text));
+    let verdict = verdict::judge(situation, &old, first_failure.as_deref());
+    let unreachable = summary.warnings.iter().filter(|warning| warning.reason == PEER_UNREACHABLE);
+    let unreachable: Vec<_> =
+        unreachable.map(|warning| about(members, warning.pod, &warning.message)).collect();
+    let notices = [(INVALID_PODS, &members.problems), (PEER_UNREACHABLE, &unreachable)];
+    let notices =
+        notices.into_iter().filter(|(_, list)| !list.is_empty()).map(|(kind, list)| (kind, some_of(list)));
+
+    let mut status = assemble(observed, verdict, notices, now);
+    let replica_pods = observed.replicas.values().filter_map(|replica| replica.a_pod.as_ref());
+    let first_pod = members.holders.values().chain(replica_pods).min_by_key(|pod| pod.created);
+    status.agent_image = old.agent_image.or_else(|| first_pod?.agent_image.clone());
+    status.epoch = old.epoch.max(summary.progress.epoch.0.try_into().unwrap_or(i64::MAX));
+    status.first_failure = first_failure;
+    status
+}
+
+/// Puts the pod's name in front of what its agent said.
+pub fn about(members: &Members, index: u32, message: &str) -> String {
+    let name = members.holders.get(&index).map_or_else(|| index.to_string(), |pod| pod.name.clone());
+    shorten(&format!("pod {name}: {message}"))
+}
+
+fn some_of(list: &[String]) -> String {
+    let (shown, rest) = list.split_at(list.len().min(3));
+    shown.join("; ") + &if rest.is_empty() { String::new() } else { format!("; and {} more", rest.len()) }
+}
+
+fn shorten(text: &str) -> String {
+    clip(&text.replace(char::is_control, " "), MAX_MESSAGE).into()
+}
+
+/// Equal inputs give an equal status whatever the time, so an idle group causes no write.
+fn assemble(
+    observed: &Observed,
+    verdict: Verdict,
+    notices: impl IntoIterator<Item = (&'static str, String)>,
+    now: Timestamp,
+) -> GroupStatus {
+    let old = observed.group.status.clone().unwrap_or_default();
+    let generation = observed.group.metadata.generation;
+    let condition = |kind: &str, holds: bool, reason: &str, message: &str| {
+        let status = if holds { "True" } else { "False" };
+        let unchanged = old.conditions.iter().find(|old| old.type_ == kind && old.status == status);
+        Condition {
+            type_: kind.into(),
+            status: status.into(),
+            reason: reason.into(),
+            message: shorten(message),
+            observed_generation: generation,
+            last_transition_time: unchanged.map_or(Time(now), |old| old.last_transition_time.clone()),
+        }
+    };
+    let mut conditions = vec![condition(READY, verdict.is_ready, &verdict.reason, &verdict.message)];
+    conditions.extend(notices.into_iter().map(|(kind, message)| condition(kind, true, kind, &message)));
+    GroupStatus {
+        phase: verdict.phase,
+        ready_ranks: verdict.ready_ranks,
+        observed_generation: generation,
+        conditions,
+        ..old
+    }
+}
+
+/// One Event.
+#[derive(Debug, PartialEq, Eq)]
+pub struct News {
+    pub is_warning: bool,
+    pub reason: String,
+    pub message: String,
+}
+
+/// What people should hear of a change. A count that moves, with the same reason, is not news.
+pub fn news(old: &GroupStatus, new: &GroupStatus) -> Vec<News> {
+    let mut news = Vec::new();
+    if let Some(failure) = new.first_failure.clone().filter(|_| old.first_failure.is_none()) {
+        news.push(News { is_warning: true, reason: "FirstFailure".into(), message: failure });
+    }
+    // Ready tells of the key conflict already.
+    for condition in new.conditions.iter().filter(|condition| condition.type_ != KEY_CONFLICT) {
+        let is_ready = condition.type_ == READY;
+        let is_known = old.conditions.iter().any(|old| {
+            (&old.type_, &old.reason) == (&condition.type_, &condition.reason)
+                && (old.message == condition.message || (is_ready && condition.status == "False"))
+        });
+        if !is_known {
+            let is_warning = !is_ready || !verdict::ORDINARY.contains(&&condition.reason[..]);
+            news.push(News {
+                is_warning,
+                reason: condition.reason.clone(),
+                message: condition.message.clone(),
+            });
+        }
+    }
+    news
+}
+
+#[cfg(test)]
+mod tests;

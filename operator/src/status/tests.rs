@@ -1,0 +1,142 @@
+use std::sync::Arc;
+
+use crossdock_coordinator::{Phase as Formation, Progress, Warning};
+use crossdock_core::{Epoch, Error, ErrorKind, Rank};
+use serde_json::{Value, json};
+
+use super::*;
+use crate::cache::{Child, JobState};
+use crate::fixtures::{group, pod, pods};
+use crate::members::Eligible;
+use crate::pod::Trouble;
+
+/// A group whose status is written back after each step, as in a cluster.
+struct Story {
+    observed: Observed,
+    summary: Summary,
+    adopting: bool,
+    second: i64,
+}
+
+impl Story {
+    fn new(changes: Value) -> Self {
+        let (children, replicas) = Default::default();
+        let group = Arc::new(group("g", changes));
+        let pods = pods([pod("g-0", 0, 0), pod("g-1", 1, 0)]);
+        let observed = Observed { group, pods, key_holder: None, children, replicas };
+        Self { observed, summary: Summary::default(), adopting: false, second: 0 }
+    }
+
+    fn progress(
+        &mut self,
+        phase: Formation,
+        epoch: u64,
+        missing: impl IntoIterator<Item = u32>,
+    ) -> &mut Self {
+        let missing: Vec<_> = missing.into_iter().map(Rank).collect();
+        let ready_ranks = (self.observed.group.spec.size as usize - missing.len()) as u32;
+        self.summary.progress = Progress { phase, epoch: Epoch(epoch), ready_ranks, missing, failure: None };
+        self
+    }
+
+    fn trouble(&mut self, index: usize, life: Life, reason: &'static str, text: &str) {
+        let pod = Arc::make_mut(&mut self.observed.pods[index]);
+        (pod.life, pod.trouble) = (life, Some(Trouble { reason, text: text.into() }));
+    }
+
+    fn step(&mut self) -> (GroupStatus, Vec<String>) {
+        self.second += 1;
+        let Self { observed, summary, adopting, second } = self;
+        let valid = &Valid::new(&observed.group).unwrap();
+        let members = &Members::seat(&observed.pods, valid.spec.pods(), Eligible::Any);
+        let situation = Situation { valid, observed, members, summary, adopting: *adopting, obstacle: None };
+        let status = running(&situation, Timestamp::from_second(*second).unwrap());
+        let old = Arc::make_mut(&mut observed.group).status.replace(status.clone()).unwrap_or_default();
+        let reasons = news(&old, &status).into_iter().map(|news| news.reason).collect();
+        (status, reasons)
+    }
+}
+
+#[test]
+fn a_waiting_group_names_the_ranks_the_pod_and_the_cause() {
+    let mut story = Story::new(json!({}));
+    story.trouble(1, Life::Starting, "Unschedulable", "is unschedulable");
+    let (status, events) = story.progress(Formation::Forming, 0, [2, 3]).step();
+    assert_eq!((status.phase, status.ready_ranks), (Phase::Forming, 2));
+    assert_eq!(status.conditions[0].message, "waiting for ranks 2-3: pod g-1 is unschedulable");
+    assert_eq!(status.conditions[0].observed_generation, Some(1));
+    assert_eq!(events, ["Unschedulable"]);
+}
+
+#[test]
+fn neither_time_nor_a_new_leader_changes_a_ready_groups_status() {
+    let mut story = Story::new(json!({}));
+    let (ready, events) = story.progress(Formation::Ready, 1, []).step();
+    assert_eq!(
+        (ready.epoch, ready.agent_image.as_deref(), &events[0][..]),
+        (1, Some("crossdock:old"), "Formed")
+    );
+    assert_eq!(story.step(), (ready.clone(), vec![]));
+    story.adopting = true;
+    assert_eq!(story.progress(Formation::Pending, 0, 0..4).step(), (ready, vec![]));
+    story.adopting = false;
+    let (unheard, _) = story.step();
+    assert_eq!((unheard.phase, unheard.epoch), (Phase::Pending, 1));
+}
+
+#[test]
+fn the_first_failure_gains_its_cause_and_outlives_the_recovery() {
+    let mut story = Story::new(json!({}));
+    let lost = Error::new(ErrorKind::PeerLost, [Rank(2)], "lost rank 2");
+    story.progress(Formation::Degraded, 1, [2, 3]);
+    (story.summary.first_failure, story.summary.progress.failure) = (Some(lost.clone()), Some(lost));
+    assert_eq!(story.step().1, ["FirstFailure", "PeerLost"]);
+    story.trouble(1, Life::Failed, "ContainerFailed", "failed: OOMKilled");
+    story.step();
+    story.observed.pods[1] = Arc::new(pod("again", 1, 9));
+    let (status, _) = story.progress(Formation::Ready, 2, []).step();
+    assert_eq!(
+        (status.phase, status.first_failure.unwrap()),
+        (Phase::Ready, "lost rank 2; pod g-1 failed: OOMKilled".into())
+    );
+}
+
+#[test]
+fn the_job_ends_a_group_for_good() {
+    let template = json!({"spec": {"containers": [{"name": "main", "image": "i"}]}});
+    for (state, phase) in
+        [(JobState::Complete, Phase::Succeeded), (JobState::Failed("x".into()), Phase::Failed)]
+    {
+        let mut story = Story::new(json!({"spec": {"template": template}}));
+        let job = Some(JobFacts { state, ..JobFacts::default() });
+        story.observed.children.insert(ChildKind::Job, Child { owner: String::new(), job });
+        assert_eq!(story.step().0.phase, phase);
+        story.observed.children.clear();
+        assert_eq!(story.step().0.phase, phase);
+    }
+}
+
+#[test]
+fn labelled_pods_end_a_group_until_more_come() {
+    let mut story = Story::new(json!({}));
+    story.observed.pods.iter_mut().for_each(|pod| Arc::make_mut(pod).life = Life::Succeeded);
+    assert_eq!(story.step().0.phase, Phase::Succeeded);
+    story.observed.pods.clear();
+    assert_eq!(story.step().0.phase, Phase::Succeeded);
+    story.observed.pods = pods([pod("again", 0, 9)]);
+    assert_eq!(story.progress(Formation::Forming, 1, [2, 3]).step().0.phase, Phase::Forming);
+}
+
+#[test]
+fn the_status_of_the_largest_and_most_broken_group_is_small() {
+    let mut story = Story::new(json!({"spec": {"size": 4096, "ranksPerPod": 1}}));
+    story.observed.pods = pods((0..8192).map(|i| pod(&format!("pod-{i}"), i, 0)));
+    let warning =
+        |pod| Warning { pod, reason: PEER_UNREACHABLE.into(), message: "cannot reach pod 7 ".repeat(27) };
+    story.summary.warnings = (0..8).map(warning).collect();
+    let (status, events) = story.progress(Formation::Forming, 0, (0..4096).step_by(2)).step();
+    assert_eq!(events, ["WaitingForRanks", INVALID_PODS, PEER_UNREACHABLE]);
+    assert!(status.conditions[1].message.ends_with("and 4093 more"));
+    assert!(status.conditions[2].message.starts_with("pod pod-0: cannot reach pod 7"));
+    assert!(json!(status).to_string().len() < 3000);
+}
