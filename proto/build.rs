@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=crossdock");
-    let mut files = std::fs::read_dir("crossdock/v1")?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
+    let mut files = std::fs::read_dir("crossdock/v1")?
+        .map(|entry| Ok(entry?.path()))
+        .collect::<std::io::Result<Vec<_>>>()?;
     files.sort();
     let mut compiler = protox::Compiler::new(["."])?;
     compiler.include_source_info(true).include_imports(true).open_files(files)?;
@@ -14,10 +16,14 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let grpc = std::env::var_os("CARGO_FEATURE_GRPC").is_some();
     let mut builder = tonic_prost_build::configure().build_client(grpc).build_server(grpc).btree_map(".");
     for message in ["Error", "GroupStatus", "RankStatus", "CallStatus", "Traffic"] {
-        builder = builder.message_attribute(format!(".crossdock.v1.{message}"), "#[derive(serde::Serialize)]");
+        builder =
+            builder.message_attribute(format!(".crossdock.v1.{message}"), "#[derive(serde::Serialize)]");
     }
     builder
-        .field_attribute(".crossdock.v1.Error.kind", r#"#[serde(serialize_with = "crate::convert::kind_label")]"#)
+        .field_attribute(
+            ".crossdock.v1.Error.kind",
+            r#"#[serde(serialize_with = "crate::convert::kind_label")]"#,
+        )
         .bytes(".crossdock.v1.Roster.addresses")
         .compile_fds(compiler.file_descriptor_set())?;
     Ok(())

@@ -46,7 +46,10 @@ impl From<v1::Versions> for Versions {
     fn from(versions: v1::Versions) -> Self {
         Self {
             protocol: Span { oldest: versions.oldest_protocol, newest: versions.newest_protocol },
-            shared_memory: Span { oldest: versions.oldest_shared_memory, newest: versions.newest_shared_memory },
+            shared_memory: Span {
+                oldest: versions.oldest_shared_memory,
+                newest: versions.newest_shared_memory,
+            },
         }
     }
 }
@@ -163,7 +166,8 @@ mod tests {
 
     #[test]
     fn addresses_of_both_families_survive_and_a_cut_list_is_refused() {
-        let addresses: Vec<SocketAddr> = vec!["10.0.0.1:7465".parse().unwrap(), "[fd00::2]:1".parse().unwrap()];
+        let addresses: Vec<SocketAddr> =
+            vec!["10.0.0.1:7465".parse().unwrap(), "[fd00::2]:1".parse().unwrap()];
         let bytes = pack_addresses(addresses.iter().copied());
         assert_eq!(unpack_addresses(&bytes), Some(addresses));
         assert!((8..bytes.len()).all(|end| unpack_addresses(&bytes[..end]).is_none()));

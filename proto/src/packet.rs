@@ -10,7 +10,8 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags,
 };
 
-/// The most bytes in a packet between a rank and its agent; the kernel's default buffer holds it.
+/// The most bytes in a packet from an agent, which the kernel's default buffer holds. An event that fills
+/// one goes on in the next.
 pub const MAX_PACKET: usize = 128 * 1024;
 
 /// The socket for library ranks that lies beside the agent's gRPC socket.
@@ -43,7 +44,10 @@ pub fn receive(socket: impl AsFd, buffer: &mut [u8]) -> io::Result<(usize, Optio
         _ => None,
     });
     if received.flags.contains(ReturnFlags::TRUNC) {
-        return Err(io::Error::new(io::ErrorKind::InvalidData, format!("a packet is over {} bytes", buffer.len())));
+        return Err(io::Error::new(
+            io::ErrorKind::InvalidData,
+            format!("a packet is over {} bytes", buffer.len()),
+        ));
     }
     if received.flags.contains(ReturnFlags::CTRUNC) && fd.is_none() {
         return Err(io::Error::other("a descriptor could not be received; raise the limit on open files"));

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use crossdock_core::spec::{DebugModes, GpuDirect, GroupSpec, MAX_SIZE, MemorySpec, NumaPolicy, TransportPolicy};
+use crossdock_core::spec::{
+    DebugModes, GpuDirect, GroupSpec, MAX_SIZE, MemorySpec, NumaPolicy, TransportPolicy,
+};
 use crossdock_core::{Error, Result};
 
 use crate::v1::Spec;
@@ -39,7 +41,8 @@ impl From<&GroupSpec> for Spec {
 
 /// A setting from a newer release is refused, since ignoring it would be a silent fallback.
 fn choose<T: Copy>(name: &str, code: i32, values: &[T]) -> Result<T> {
-    let unknown = || Error::other(format!("the group's {name} is one that this version does not know; upgrade it"));
+    let unknown =
+        || Error::other(format!("the group's {name} is one that this version does not know; upgrade it"));
     values.get(code as usize).copied().ok_or_else(unknown)
 }
 
@@ -49,8 +52,11 @@ impl TryFrom<Spec> for GroupSpec {
     fn try_from(spec: Spec) -> Result<Self> {
         use TransportPolicy::{Auto, Nccl, Rdma, SharedMemory, Tcp};
         let assigned = spec.assignments.iter().flat_map(|row| &row.ranks).all(|&rank| rank < spec.size);
-        if !(1..=MAX_SIZE).contains(&spec.size) || !spec.size.is_multiple_of(spec.ranks_per_pod) || !assigned {
-            return Err(Error::other("the group's size, ranksPerPod and groupAssignments do not fit together"));
+        if !(1..=MAX_SIZE).contains(&spec.size) || !spec.size.is_multiple_of(spec.ranks_per_pod) || !assigned
+        {
+            return Err(Error::other(
+                "the group's size, ranksPerPod and groupAssignments do not fit together",
+            ));
         }
         let numa = [NumaPolicy::Preferred, NumaPolicy::Required, NumaPolicy::Disabled];
         Ok(Self {
@@ -63,7 +69,11 @@ impl TryFrom<Spec> for GroupSpec {
             heartbeat_timeout: Duration::from_micros(spec.heartbeat_timeout_us),
             stall_warning: Duration::from_micros(spec.stall_warning_us),
             transport: choose("transport", spec.transport, &[Auto, SharedMemory, Tcp, Nccl, Rdma])?,
-            gpu_direct: choose("gpuDirect", spec.gpu_direct, &[GpuDirect::Auto, GpuDirect::Never, GpuDirect::Always])?,
+            gpu_direct: choose(
+                "gpuDirect",
+                spec.gpu_direct,
+                &[GpuDirect::Auto, GpuDirect::Never, GpuDirect::Always],
+            )?,
             memory: MemorySpec {
                 host_limit: spec.host_limit,
                 device_limit: spec.device_limit,

@@ -1,1 +1,31 @@
+//! `crossdock._native`. The Python half describes arrays and wraps results; this half makes the calls.
+#![allow(unsafe_code)]
 
+mod allocator;
+mod arguments;
+mod array;
+mod call;
+mod communicator;
+mod dlpack;
+
+use std::ffi::OsString;
+
+use pyo3::prelude::*;
+
+/// Runs the `crossdock` command. `program` is how to start it again.
+#[pyfunction]
+fn main(py: Python<'_>, arguments: Vec<OsString>, program: Vec<OsString>) -> u8 {
+    py.detach(|| crossdock_cli::main(arguments, &program))
+}
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<arguments::DType>()?;
+    module.add_class::<array::Array>()?;
+    module.add_class::<communicator::Communicator>()?;
+    module.add_function(wrap_pyfunction!(allocator::serve_torch_allocator, module)?)?;
+    module.add_function(wrap_pyfunction!(communicator::init, module)?)?;
+    module.add_function(wrap_pyfunction!(dlpack::read_capsule, module)?)?;
+    module.add_function(wrap_pyfunction!(main, module)?)
+}

@@ -19,13 +19,29 @@ const STORE_RETRY: Duration = Duration::from_millis(250);
 
 pub(crate) enum Command {
     /// A new stream takes the pod's place. Dropping `keep` ends that stream.
-    Sit { pod: u32, stream: u64, holder: String, keep: oneshot::Sender<()> },
+    Sit {
+        pod: u32,
+        stream: u64,
+        holder: String,
+        keep: oneshot::Sender<()>,
+    },
     /// A heartbeat, or with a report a change.
-    Heard { pod: u32, stream: u64, report: Option<(PodReport, Vec<Warning>)> },
+    Heard {
+        pod: u32,
+        stream: u64,
+        report: Option<(PodReport, Vec<Warning>)>,
+    },
     /// The stream broke, and nothing listens at the agent's address any more.
-    Dead { pod: u32, stream: u64 },
+    Dead {
+        pod: u32,
+        stream: u64,
+    },
     Missing(oneshot::Sender<Vec<Rank>>),
-    Evict { pod: u32, holder: String, why: String },
+    Evict {
+        pod: u32,
+        holder: String,
+        why: String,
+    },
     Update(Box<GroupSpec>),
     Close(String),
     Stop,
@@ -53,7 +69,10 @@ impl Invitation {
         SystemRandom::new().fill(&mut secret).map_err(|_| "the system gave no random bytes")?;
         let mut by_node = HashMap::<u64, Vec<_>>::new();
         for (pod, location) in (0..).zip(&roster.pods).filter(|(_, location)| location.node != 0) {
-            by_node.entry(location.node).or_default().push(v1::Neighbour { pod, incarnation: location.incarnation });
+            by_node
+                .entry(location.node)
+                .or_default()
+                .push(v1::Neighbour { pod, incarnation: location.incarnation });
         }
         let shared = v1::Roster {
             protocol: roster.protocol,
@@ -67,8 +86,10 @@ impl Invitation {
 
     /// The roster as this agent gets it, if it is a member.
     pub fn addressed_to(&self, pod: u32, incarnation: u64) -> Option<v1::Roster> {
-        let location = self.roster.pods.get(pod as usize).filter(|member| member.incarnation == incarnation)?;
-        let neighbours = self.by_node.get(&location.node).into_iter().flatten().filter(|other| other.pod != pod);
+        let location =
+            self.roster.pods.get(pod as usize).filter(|member| member.incarnation == incarnation)?;
+        let neighbours =
+            self.by_node.get(&location.node).into_iter().flatten().filter(|other| other.pod != pod);
         Some(v1::Roster { neighbours: neighbours.copied().collect(), ..self.shared.clone() })
     }
 }
@@ -162,7 +183,9 @@ impl Actor {
                 self.sitters.insert(pod, Sitter { stream, holder, _keep: keep });
             }
             Command::Heard { pod, stream, report: Some((report, warnings)) } if seated(pod, stream) => {
-                if report.ranks.iter().any(|rank| rank.joining.is_some()) && report.epoch <= self.machine.view().epoch {
+                if report.ranks.iter().any(|rank| rank.joining.is_some())
+                    && report.epoch <= self.machine.view().epoch
+                {
                     self.forming_since.get_or_insert_with(Instant::now);
                 }
                 self.machine.report(pod, report, now);
@@ -178,7 +201,9 @@ impl Actor {
                 return false;
             }
             Command::Dead { pod, stream } if seated(pod, stream) => self.unseat(pod, "its agent died"),
-            Command::Evict { pod, holder, why } if self.sitters.get(&pod).is_some_and(|s| s.holder == holder) => {
+            Command::Evict { pod, holder, why }
+                if self.sitters.get(&pod).is_some_and(|s| s.holder == holder) =>
+            {
                 self.unseat(pod, &why);
             }
             Command::Missing(reply) => drop(reply.send(self.machine.missing())),
@@ -190,7 +215,9 @@ impl Actor {
                 }
             }
             Command::Close(reason) => self.machine.close(&reason),
-            Command::Heard { .. } | Command::Dead { .. } | Command::Evict { .. } | Command::Stop => return false,
+            Command::Heard { .. } | Command::Dead { .. } | Command::Evict { .. } | Command::Stop => {
+                return false;
+            }
         }
         true
     }
@@ -206,7 +233,9 @@ impl Actor {
         if self.unstored.is_none() {
             self.unstored = self.machine.form().map(|epoch| (epoch, Instant::now()));
         }
-        let Some((epoch, _)) = self.unstored.filter(|(_, retry)| *retry <= Instant::now()) else { return false };
+        let Some((epoch, _)) = self.unstored.filter(|(_, retry)| *retry <= Instant::now()) else {
+            return false;
+        };
         let roster = self.machine.view().roster.clone();
         match self.store.store(epoch).await.and_then(|()| roster.map(Invitation::new).transpose()) {
             Ok(invitation) => {
@@ -227,7 +256,8 @@ impl Actor {
         let view = self.machine.view();
         if self.unstored.is_some() {
             let refusal = view.refusal.as_ref().map(Into::into);
-            self.published.send_if_modified(|old| std::mem::replace(&mut old.view.refusal, refusal.clone()) != refusal);
+            self.published
+                .send_if_modified(|old| std::mem::replace(&mut old.view.refusal, refusal.clone()) != refusal);
             return;
         }
         let invitation = self.invitation.clone().filter(|_| view.roster.is_some());
@@ -239,7 +269,8 @@ impl Actor {
             refusal: view.refusal.as_ref().map(Into::into),
         };
         if self.published.borrow().view != view {
-            self.published.send_modify(|published| (published.view, published.invitation) = (view, invitation));
+            self.published
+                .send_modify(|published| (published.view, published.invitation) = (view, invitation));
         }
         let progress = self.machine.progress();
         let summary = Summary {

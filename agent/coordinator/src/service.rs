@@ -39,7 +39,8 @@ pub trait Admission: Send + Sync + 'static {
 
 /// The service to add to a tonic server.
 pub fn service(admission: Arc<dyn Admission>) -> CoordinatorServer<impl Coordinator> {
-    CoordinatorServer::new(Service { admission, streams: AtomicU64::new(0) }).max_decoding_message_size(MAX_MESSAGE)
+    CoordinatorServer::new(Service { admission, streams: AtomicU64::new(0) })
+        .max_decoding_message_size(MAX_MESSAGE)
 }
 
 struct Service {
@@ -51,16 +52,22 @@ struct Service {
 impl Coordinator for Service {
     type AttendStream = ReceiverStream<Result<CoordinatorMessage, Status>>;
 
-    async fn attend(&self, request: Request<Streaming<AgentMessage>>) -> Result<Response<Self::AttendStream>, Status> {
+    async fn attend(
+        &self,
+        request: Request<Streaming<AgentMessage>>,
+    ) -> Result<Response<Self::AttendStream>, Status> {
         let header = request.metadata().get("authorization").and_then(|value| value.to_str().ok());
         let token = header.and_then(|value| value.strip_prefix("Bearer "));
         let Seat { group, pod, holder } =
             self.admission.admit(token.ok_or_else(|| Status::unauthenticated("no bearer token"))?).await?;
         let mut inbound = request.into_inner();
         let greeting = timeout(GREETING_TIMEOUT, inbound.message()).await;
-        let greeting = greeting.map_err(|_| Status::deadline_exceeded("the agent did not state its versions"))??;
+        let greeting =
+            greeting.map_err(|_| Status::deadline_exceeded("the agent did not state its versions"))??;
         let versions = greeting.and_then(|message| message.versions).unwrap_or_default();
-        SPOKEN.agree("the coordinator", versions.into(), "this agent").map_err(Status::failed_precondition)?;
+        SPOKEN
+            .agree("the coordinator", versions.into(), "this agent")
+            .map_err(Status::failed_precondition)?;
 
         let stream = self.streams.fetch_add(1, Ordering::Relaxed);
         let (keep, unseated) = oneshot::channel();
@@ -162,7 +169,11 @@ impl Attendance {
             view.roster = invitation.addressed_to(self.pod, location.incarnation);
         }
         let known = self.told_spec.replace(spec.clone()).is_some_and(|told| Arc::ptr_eq(&told, &spec));
-        let seat = (!known).then(|| v1::Seat { group: self.name.to_string(), pod: self.pod, spec: Some((*spec).clone()) });
+        let seat = (!known).then(|| v1::Seat {
+            group: self.name.to_string(),
+            pod: self.pod,
+            spec: Some((*spec).clone()),
+        });
         CoordinatorMessage { seat, view: self.location.map(|_| view), missing: None }
     }
 }

@@ -31,8 +31,15 @@ mod tests {
 
     #[test]
     fn only_the_end_of_a_chain_is_late() {
-        let waits = WaitsFor::from([(Rank(0), vec![Rank(1), Rank(2)]), (Rank(1), vec![Rank(3)]), (Rank(2), vec![Rank(0)])]);
+        let waits = WaitsFor::from([
+            (Rank(0), vec![Rank(1), Rank(2)]),
+            (Rank(1), vec![Rank(3)]),
+            (Rank(2), vec![Rank(0)]),
+        ]);
         assert_eq!(late_ranks(&[Rank(1), Rank(2)], &waits), [Rank(3)]);
-        assert_eq!(late_ranks(&[Rank(1)], &WaitsFor::from([(Rank(0), vec![Rank(1)]), (Rank(1), vec![Rank(0)])])), [Rank(1)]);
+        assert_eq!(
+            late_ranks(&[Rank(1)], &WaitsFor::from([(Rank(0), vec![Rank(1)]), (Rank(1), vec![Rank(0)])])),
+            [Rank(1)]
+        );
     }
 }

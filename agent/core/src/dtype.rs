@@ -46,7 +46,10 @@ impl DType {
         if shape.contains(&0) {
             return Some(0);
         }
-        shape.iter().try_fold(self.size, |bytes, &n| bytes.checked_mul(n)).filter(|&n| isize::try_from(n).is_ok())
+        shape
+            .iter()
+            .try_fold(self.size, |bytes, &n| bytes.checked_mul(n))
+            .filter(|&n| isize::try_from(n).is_ok())
     }
 }
 

@@ -37,8 +37,8 @@ pub mod flag {
     pub const OUT_GIVEN: u32 = 1 << 7;
     /// Every link of the rank is shared memory.
     pub const ONE_NODE: u32 = 1 << 8;
-    /// The rank can use NCCL.
-    pub const NCCL: u32 = 1 << 9;
+    /// Peers on the GPU can map the rank's device pool.
+    pub const POOL_SHARED: u32 = 1 << 9;
 }
 
 /// The first round: what a rank tells one peer about its call.
@@ -77,7 +77,15 @@ impl Header {
     #[inline]
     pub fn decode(words: &Words) -> Self {
         let [_, signature, rows, digest, sizes, gpu, flags] = *words;
-        Self { signature, rows, digest, largest: (sizes >> 32) as u32, room: sizes as u32, gpu, flags: flags as u32 }
+        Self {
+            signature,
+            rows,
+            digest,
+            largest: (sizes >> 32) as u32,
+            room: sizes as u32,
+            gpu,
+            flags: flags as u32,
+        }
     }
 }
 
@@ -168,7 +176,8 @@ impl Tally {
     /// Whether every rank is known to accept what it is sent, so that none needs to answer.
     #[inline]
     pub fn settled(&self) -> bool {
-        let counts_agree = self.any & flag::EXPECTS == 0 || (self.all & flag::EXPECTS != 0 && self.digest == 0);
+        let counts_agree =
+            self.any & flag::EXPECTS == 0 || (self.all & flag::EXPECTS != 0 && self.digest == 0);
         let fits = self.least_room == Header::ENOUGH || self.most_bytes <= self.least_room.into();
         !self.disagrees() && counts_agree && fits
     }
@@ -184,8 +193,11 @@ mod tests {
     fn tally(sent: &[Vec<usize>], expected: &[Vec<usize>]) -> Tally {
         let header = |me: usize| {
             let digest = (0..sent.len()).fold(0u64, |sum, peer| {
-                sum.wrapping_add(pair_digest(me, peer, sent[me][peer]))
-                    .wrapping_sub(pair_digest(peer, me, expected[peer][me]))
+                sum.wrapping_add(pair_digest(me, peer, sent[me][peer])).wrapping_sub(pair_digest(
+                    peer,
+                    me,
+                    expected[peer][me],
+                ))
             });
             Header { digest, room: Header::ENOUGH, flags: flag::EXPECTS, ..Header::default() }
         };

@@ -6,7 +6,9 @@ use crate::{Error, Result};
 pub fn total(name: &str, counts: &[usize], size: usize) -> Result<usize> {
     if counts.len() != size {
         let entries = counts.len();
-        return Err(Error::invalid(format!("{name} has {entries} entries, but the communicator has {size} ranks")));
+        return Err(Error::invalid(format!(
+            "{name} has {entries} entries, but the communicator has {size} ranks"
+        )));
     }
     counts
         .iter()

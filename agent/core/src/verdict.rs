@@ -48,10 +48,13 @@ impl Statement {
                 let (signature, rest) = rest.split_first_chunk()?;
                 Some(Self::Called { signature: u64::from_le_bytes(*signature), text: text(rest) })
             }
-            [1, kind, rest @ ..] => Some(Self::Refuses { kind: ErrorKind::from_code((*kind).into()), text: text(rest) }),
+            [1, kind, rest @ ..] => {
+                Some(Self::Refuses { kind: ErrorKind::from_code((*kind).into()), text: text(rest) })
+            }
             [2, count, rest @ ..] => {
                 let (sources, rest) = rest.split_at_checked(usize::from(*count) * 4)?;
-                let sources = sources.as_chunks().0.iter().map(|&rank| Rank(u32::from_le_bytes(rank))).collect();
+                let sources =
+                    sources.as_chunks().0.iter().map(|&rank| Rank(u32::from_le_bytes(rank))).collect();
                 Some(Self::Disputes { sources, text: text(rest) })
             }
             _ => None,
@@ -171,7 +174,8 @@ mod tests {
 
     #[test]
     fn the_longest_statement_fits_its_limit() {
-        let statement = Statement::Disputes { sources: (0..4096).map(Rank).collect(), text: "é".repeat(9000) };
+        let statement =
+            Statement::Disputes { sources: (0..4096).map(Rank).collect(), text: "é".repeat(9000) };
         assert!(statement.encode().len() <= MAX_STATEMENT);
     }
 

@@ -49,6 +49,10 @@ impl Versions {
 impl fmt::Display for Versions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (p, m) = (self.protocol, self.shared_memory);
-        write!(f, "protocol versions {}-{} and shared-memory versions {}-{}", p.oldest, p.newest, m.oldest, m.newest)
+        write!(
+            f,
+            "protocol versions {}-{} and shared-memory versions {}-{}",
+            p.oldest, p.newest, m.oldest, m.newest
+        )
     }
 }

@@ -1,1 +1,22 @@
+//! The CUDA driver, loaded at run time so that one build serves machines with and without a GPU.
+//! Everything runs in each GPU's primary context, which is the one that PyTorch uses.
+#![allow(unsafe_code)]
 
+mod driver;
+mod gpu;
+mod kernels;
+mod pin;
+mod pointer;
+mod regions;
+mod stream;
+mod table;
+
+pub use gpu::Gpu;
+pub use kernels::Piece;
+pub use pin::Pinning;
+pub use pointer::classify;
+pub use regions::{DeviceSource, Imported, Plain};
+pub use stream::{Event, Stream, StreamFence};
+
+#[doc(hidden)]
+pub use libloading;

@@ -1,1 +1,18 @@
+//! The agent's sidecar half. It owns membership, memory limits, authenticated links, failure detection and
+//! metrics. Collectives' bytes never pass through it.
+#![forbid(unsafe_code)]
 
+mod agent;
+mod config;
+mod coordinator;
+mod failure;
+mod listen;
+mod metrics;
+mod peers;
+mod ranks;
+mod state;
+pub mod status;
+mod watchdog;
+
+pub use agent::Daemon;
+pub use config::{Config, Token};

@@ -109,7 +109,8 @@ impl Machine {
 
     fn store(&mut self, pod: u32, report: Option<PodReport>) {
         let joining = |report: &Option<PodReport>| {
-            report.iter().flat_map(|report| &report.ranks).filter(|rank| rank.joining.is_some()).count() as u32
+            report.iter().flat_map(|report| &report.ranks).filter(|rank| rank.joining.is_some()).count()
+                as u32
         };
         let slot = &mut self.pods[pod as usize].report;
         self.joining = self.joining - joining(slot) + joining(&report);
@@ -162,7 +163,8 @@ impl Machine {
         let is_silent = |pod: &Pod| now.saturating_sub(pod.heard) >= patience;
         let members = || self.pods.iter().filter(|pod| pod.member.is_some());
         // Where no member is heard, it is likelier that this coordinator is the one cut off.
-        let deaf = members().next().is_some() && members().all(|pod| now.saturating_sub(pod.heard) >= patience / 2);
+        let deaf =
+            members().next().is_some() && members().all(|pod| now.saturating_sub(pod.heard) >= patience / 2);
         if slept || (deaf && members().any(is_silent)) {
             self.pods.iter_mut().for_each(|pod| pod.heard = now);
             return;
@@ -237,7 +239,9 @@ impl Machine {
     pub fn missing(&self) -> Vec<Rank> {
         let waits = |rank: &Rank| {
             let report = self.pods[self.spec.pod_of(*rank) as usize].report.as_ref();
-            report.is_some_and(|report| report.ranks[(rank.0 % self.spec.ranks_per_pod) as usize].joining.is_some())
+            report.is_some_and(|report| {
+                report.ranks[(rank.0 % self.spec.ranks_per_pod) as usize].joining.is_some()
+            })
         };
         (0..self.spec.size).map(Rank).filter(|rank| !waits(rank)).collect()
     }
@@ -245,7 +249,8 @@ impl Machine {
     pub fn progress(&self) -> Progress {
         let view = &self.view;
         let formed = view.roster.is_some() || self.adopted.is_some();
-        let died: Vec<Rank> = view.gone.iter().filter(|(_, how)| **how != Departure::Left).map(|(rank, _)| *rank).collect();
+        let died: Vec<Rank> =
+            view.gone.iter().filter(|(_, how)| **how != Departure::Left).map(|(rank, _)| *rank).collect();
         let failure = (view.refusal.clone().or_else(|| view.failure.clone()))
             .or_else(|| Some(view.gone[died.first()?].error(&died)));
         let at_work = self.spec.size - view.gone.len() as u32;

@@ -1,0 +1,144 @@
+//! Finds the agent, works out which rank the caller is, and joins.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use crossdock_core::spec::GroupSpec;
+use crossdock_core::version::SPOKEN;
+use crossdock_core::{Error, Rank, Ranks, Result};
+use crossdock_engine::Limits;
+use crossdock_proto::v1::{self, event, request};
+use parking_lot::Mutex;
+
+use crate::session::Session;
+use crate::uplink::{Patience, Uplink, unexpected};
+use crate::{Communicator, environment};
+
+/// By process id, so that a forked child does not find its parent's.
+type Key = (u32, PathBuf, Rank);
+static SESSIONS: Mutex<BTreeMap<Key, Arc<Mutex<Weak<Session>>>>> = Mutex::new(BTreeMap::new());
+
+/// Waits for the group to form and returns its communicator. Repeating it returns the same one.
+pub fn init() -> Result<Communicator> {
+    Init::default().join()
+}
+
+/// The optional arguments of [`init`].
+#[derive(Clone, Default)]
+pub struct Init<'a> {
+    /// The group that the caller expects to be in.
+    pub group_key: Option<i64>,
+    /// One of the pod's ranks, in place of `LOCAL_RANK`. Threads can so be several ranks.
+    pub rank: Option<i64>,
+    /// The agent's socket, in place of `CROSSDOCK_SOCKET`. `RANK` and `WORLD_SIZE` are then not checked.
+    pub socket: Option<PathBuf>,
+    /// The deadline, in place of the group's `formationTimeout`.
+    pub limits: Limits<'a>,
+}
+
+/// What an agent knows before any rank has joined.
+#[derive(Clone, Debug)]
+pub struct Pod {
+    /// The group's name.
+    pub group: String,
+    /// The pod's index.
+    pub index: u32,
+    /// The group's settings.
+    pub spec: GroupSpec,
+}
+
+impl Pod {
+    /// Asks the agent at `CROSSDOCK_SOCKET`, waiting until it has reached its coordinator.
+    pub fn describe(limits: Limits<'_>) -> Result<Self> {
+        Self::ask(&Uplink::connect(environment::socket()?)?.closing(), &Patience::for_formation(limits, None))
+    }
+
+    /// What every rank of the group is doing, from the agent at `CROSSDOCK_SOCKET`.
+    pub fn status() -> Result<v1::GroupStatus> {
+        let uplink = Uplink::connect(environment::socket()?)?.closing();
+        match uplink.ask(
+            request::Body::Status(v1::Nothing {}),
+            None,
+            &Patience::brief(Duration::from_secs(10)),
+        )? {
+            (event::Body::Status(status), _) => Ok(status),
+            _ => Err(unexpected()),
+        }
+    }
+
+    fn ask(uplink: &Uplink, patience: &Patience<'_>) -> Result<Self> {
+        let answer = uplink.ask(request::Body::Describe(SPOKEN.into()), None, patience);
+        let (event::Body::Welcome(welcome), _) =
+            answer.map_err(|error| uplink.explain_timeout(error, patience))?
+        else {
+            return Err(unexpected());
+        };
+        let spec = GroupSpec::try_from(welcome.spec.ok_or_else(unexpected)?)?;
+        Ok(Self { group: welcome.group, index: spec.pod_of(Rank(welcome.rank)), spec })
+    }
+}
+
+impl Init<'_> {
+    /// Does what [`init`] does.
+    pub fn join(self) -> Result<Communicator> {
+        let socket = self.socket.clone().map_or_else(environment::socket, Ok)?;
+        let (patience, uplink) =
+            (Patience::for_formation(self.limits, None), Uplink::connect(socket.clone())?.closing());
+        let pod = Pod::ask(&uplink, &patience)?;
+        let rank = self.rank_in(&pod)?;
+        let slot = SESSIONS.lock().entry((std::process::id(), socket, rank)).or_default().clone();
+        let mut slot = slot.lock();
+        let session = match slot.upgrade().filter(|session| session.check_open().is_ok()) {
+            Some(session) => session,
+            None => Session::open(uplink, rank, pod.spec)?,
+        };
+        *slot = Arc::downgrade(&session);
+        drop(slot);
+        session.join(None, Limits { timeout: self.limits.timeout.map(|_| patience.left()), ..self.limits })
+    }
+
+    fn rank_in(&self, Pod { group, index, spec }: &Pod) -> Result<Rank> {
+        let ranks: Vec<Rank> = spec.ranks_of(*index).collect();
+        let refuse = |message: String| Err(Error::other(message));
+        if let Some(key) = self.group_key.filter(|&key| key != i64::from(spec.key)) {
+            let actual = spec.key;
+            return refuse(format!(
+                "group_key is {key}, but this pod is in group {group} with key {actual}; pass group_key={actual} or none"
+            ));
+        }
+        let believed = |name| if self.socket.is_some() { Ok(None) } else { environment::number(name) };
+        if let Some(size) = believed("WORLD_SIZE")?.filter(|&size| size != i64::from(spec.size)) {
+            return refuse(format!(
+                "WORLD_SIZE is {size}, but group {group} has size {}; make the launcher and the group's size agree, or unset WORLD_SIZE",
+                spec.size
+            ));
+        }
+        let more = "or raise ranksPerPod (--ranks-per-pod under `crossdock run`)";
+        if let Some(wanted) = self.rank {
+            let found = ranks.iter().find(|rank| i64::from(rank.0) == wanted).copied();
+            return found.ok_or_else(|| {
+                Error::other(format!(
+                    "rank={wanted} is not in this pod, which has {}; pass one of its ranks, {more}",
+                    Ranks(&ranks)
+                ))
+            });
+        }
+        let local = environment::number("LOCAL_RANK")?;
+        let Some(&rank) = usize::try_from(local.unwrap_or(0)).ok().and_then(|local| ranks.get(local)) else {
+            let (local, count) = (local.unwrap_or(0), ranks.len());
+            return refuse(format!(
+                "LOCAL_RANK is {local}, but this pod has {}; start {count} processes in it, {more}",
+                Ranks(&ranks)
+            ));
+        };
+        match believed("RANK")? {
+            Some(said) if said != i64::from(rank.0) => refuse(format!(
+                "RANK is {said}, but pod {index} with LOCAL_RANK {} is rank {rank}; set RANK={rank}, unset it, or pass rank=",
+                local.unwrap_or(0)
+            )),
+            _ => Ok(rank),
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Communicators for some of a group's ranks. Each has its own links and sequence.
+
+use crossdock_core::frame::mix;
+use crossdock_core::spec::{check_assignments, check_members};
+use crossdock_core::units::clip;
+use crossdock_core::{CommId, Error, Op, Rank, Result};
+use crossdock_engine::{Channel, Exchange, Limits};
+
+use crate::Communicator;
+
+impl Communicator {
+    /// This rank's row of the manifest's `groupAssignments`, in that row's order. Without any, it holds
+    /// the whole group.
+    pub fn subgroup(&self) -> Result<Self> {
+        let (spec, rank) = (self.spec(), self.channel.membership.rank);
+        let row = spec.assignments.iter().find(|row| row.contains(&rank));
+        let members = row.cloned().unwrap_or_else(|| (0..spec.size).map(Rank).collect());
+        self.lasting(CommId(0).child(b"assigned", &members), members)
+    }
+
+    /// Divides this communicator. Every rank passes the same rows, and gets its own row's communicator.
+    #[allow(unsafe_code)]
+    pub fn split<'a>(&self, rows: &[Vec<i64>], limits: impl Into<Limits<'a>>) -> Result<Self> {
+        let digest = rows
+            .iter()
+            .fold(0, |hash, row| row.iter().fold(mix(hash, u64::MAX), |hash, &rank| mix(hash, rank as u64)));
+        let wording = format!("into {}", clip(&format!("{rows:?}"), 400));
+        let (sequence, rows) = self.channel.call(Op::Split, limits.into(), |call| {
+            let rows = check_assignments(rows, self.size() as u32)
+                .map_err(|cause| call.refuse(Error::invalid(cause)))?;
+            // SAFETY: the empty exchange touches no memory.
+            unsafe { call.exchange(&Exchange { terms: Some((digest, &wording)), ..Exchange::EMPTY })? };
+            Ok((call.sequence(), rows))
+        })?;
+        let row = rows.iter().find(|row| row.contains(&Rank(self.rank() as u32)));
+        let members = self.in_whole_group(row.map_or(&[], Vec::as_slice));
+        let id = self.channel.id.child(&[b"split", &sequence.to_le_bytes()[..]].concat(), &members);
+        Ok(Self { channel: self.open(id, members)?, session: self.session.clone() })
+    }
+
+    /// A communicator of `ranks`, in that order, which only they need ask for. The same ranks and `name`
+    /// give the same communicator; different names give independent ones.
+    pub fn select(&self, ranks: &[i64], name: &str) -> Result<Self> {
+        let checked = check_members(ranks, &mut vec![false; self.size()]).map_err(Error::invalid);
+        let members = self.in_whole_group(
+            &checked.map_err(|error| error.context("select").or_blame(self.channel.membership.rank))?,
+        );
+        self.lasting(self.channel.id.child(format!("select {name}").as_bytes(), &members), members)
+    }
+
+    fn in_whole_group(&self, ranks: &[Rank]) -> Vec<Rank> {
+        ranks.iter().map(|rank| self.channel.members[rank.index()]).collect()
+    }
+
+    fn open(&self, id: CommId, members: Vec<Rank>) -> Result<std::sync::Arc<Channel>> {
+        Channel::new(self.channel.membership.clone(), self.channel.memory.clone(), id, members)
+    }
+
+    /// One that can be asked for again, and so must keep its links and sequence for the whole epoch.
+    fn lasting(&self, id: CommId, members: Vec<Rank>) -> Result<Self> {
+        self.channel.check_process()?;
+        let mut channels = self.session.subgroups.lock();
+        self.channel.membership.check()?;
+        let channel = match channels.get(&id) {
+            Some(channel) => channel.clone(),
+            None => self.open(id, members)?,
+        };
+        channels.insert(id, channel.clone());
+        Ok(Self { channel, session: self.session.clone() })
+    }
+}

@@ -1,0 +1,99 @@
+//! The thread that reads what the agent says.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use crossdock_core::spec::GroupSpec;
+use crossdock_core::{CommId, Epoch, Error, Rank};
+use crossdock_engine::Membership;
+use crossdock_memory::fork::Private;
+use crossdock_proto::packet::{self, MAX_PACKET};
+use crossdock_proto::v1::{self, event};
+use prost::Message;
+
+use super::{Uplink, unexpected};
+
+impl Uplink {
+    pub(super) fn read_events(self: Arc<Self>, socket: &Arc<Private>) {
+        let (mut buffer, mut message) = (vec![0; MAX_PACKET], Vec::new());
+        let cause = loop {
+            let (len, fd) = match packet::receive(&**socket, &mut buffer) {
+                Ok((0, _)) => break self.agent_lost(),
+                Ok(received) => received,
+                Err(error) if error.kind() == std::io::ErrorKind::ConnectionReset => continue,
+                Err(error) => {
+                    break Error { message: format!("cannot hear the agent: {error}"), ..self.agent_lost() };
+                }
+            };
+            message.extend(&buffer[..len]);
+            if len == MAX_PACKET {
+                continue;
+            }
+            // An event from a newer agent decodes with no body, and is passed over.
+            if let Ok(v1::Event { id, body: Some(body) }) =
+                v1::Event::decode(&std::mem::take(&mut message)[..])
+            {
+                self.handle(id, body, fd);
+            }
+        };
+        let mut state = self.state.lock();
+        if state.socket.as_ref().is_none_or(|current| Arc::ptr_eq(current, socket)) {
+            state.socket = None;
+            let membership = state.membership.clone();
+            drop(state);
+            membership.inspect(|membership| membership.end(cause));
+            self.answered.notify_all();
+        }
+    }
+
+    fn handle(self: &Arc<Self>, id: u64, mut body: event::Body, mut fd: Option<OwnedFd>) {
+        let during = |epoch| {
+            self.state.lock().membership.clone().filter(|membership| membership.epoch == Epoch(epoch))
+        };
+        match &mut body {
+            event::Body::Link(link) => {
+                if let (Some(membership), Some(socket)) = (during(link.epoch), fd.take()) {
+                    membership.link_arrived(CommId(link.communicator), Rank(link.peer), socket);
+                }
+            }
+            event::Body::Ended(v1::Failure { epoch, cause }) => {
+                during(*epoch).inspect(|membership| membership.end(cause.take().unwrap_or_default().into()));
+            }
+            event::Body::Departed(v1::Departed { epoch, gone }) => {
+                during(*epoch)
+                    .inspect(|membership| membership.set_gone(gone.take().unwrap_or_default().into()));
+            }
+            event::Body::Trim(_) => {
+                let memory = self.state.lock().memory.upgrade();
+                memory.inspect(|memory| memory.trim(false));
+            }
+            // Here and not in the asker, so that the links that follow it find their epoch.
+            event::Body::Formed(formed) => {
+                if let Err(error) = self.enter(std::mem::take(formed)) {
+                    body = event::Body::Refused((&error).into());
+                }
+            }
+            _ => {}
+        }
+        let mut state = self.state.lock();
+        match (state.answers.get_mut(&id), &body) {
+            (Some(slot), _) => *slot = Some((body, fd)),
+            // Its asker has given up.
+            (None, event::Body::Region(region)) => {
+                drop(state);
+                self.tell(v1::request::Body::DropRegion(region.bytes));
+            }
+            _ => {}
+        }
+        self.answered.notify_all();
+    }
+
+    fn enter(self: &Arc<Self>, formed: v1::Formed) -> Result<(), Error> {
+        let spec = GroupSpec::try_from(formed.spec.ok_or_else(unexpected)?)?;
+        let mut state = self.state.lock();
+        let rank = state.rank.ok_or_else(unexpected)?;
+        state.membership =
+            Some(Membership::new(Epoch(formed.epoch), rank, spec, formed.near_pods, self.clone()));
+        Ok(())
+    }
+}

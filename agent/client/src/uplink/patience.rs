@@ -1,0 +1,50 @@
+//! A wait for the agent, with a deadline and the caller's interrupt.
+
+use std::time::{Duration, Instant};
+
+use crossdock_core::spec::GroupSpec;
+use crossdock_core::{Error, ErrorKind, Result};
+use crossdock_engine::Limits;
+
+const NAP: Duration = Duration::from_millis(50);
+
+pub(crate) struct Patience<'a> {
+    started: Instant,
+    pub timeout: Duration,
+    interrupted: Option<&'a dyn Fn() -> bool>,
+}
+
+impl<'a> Patience<'a> {
+    pub fn brief(timeout: Duration) -> Self {
+        Self { started: Instant::now(), timeout, interrupted: None }
+    }
+
+    /// `setting` is the group's `formationTimeout`, once that is known.
+    pub fn for_formation(limits: Limits<'a>, setting: Option<Duration>) -> Self {
+        let timeout = limits.timeout.or(setting).unwrap_or_else(|| GroupSpec::new(1, 1).formation_timeout);
+        Self { interrupted: limits.interrupted, ..Self::brief(timeout) }
+    }
+
+    pub fn left(&self) -> Duration {
+        self.timeout.saturating_sub(self.started.elapsed())
+    }
+
+    /// Calls `attempt`, which may block for as long as it is told, until it gives a value.
+    pub fn until<T>(&self, mut attempt: impl FnMut(Duration) -> Result<Option<T>>) -> Result<T> {
+        loop {
+            if let Some(value) = attempt(self.left().min(NAP))? {
+                return Ok(value);
+            }
+            if self.interrupted.is_some_and(|interrupted| interrupted()) {
+                return Err(Error::new(ErrorKind::Aborted, [], "interrupted"));
+            }
+            if self.left().is_zero() {
+                return Err(Error::new(
+                    ErrorKind::Timeout,
+                    [],
+                    format!("the agent did not answer within {:.1?}", self.timeout),
+                ));
+            }
+        }
+    }
+}

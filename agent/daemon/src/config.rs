@@ -1,0 +1,29 @@
+//! How an agent is started. The group's own settings come from the coordinator.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+/// What proves the pod's identity to the coordinator.
+pub enum Token {
+    Text(String),
+    /// Read again for each connection, because the kubelet renews it.
+    File(PathBuf),
+}
+
+pub struct Config {
+    pub socket: PathBuf,
+    /// `https://host:port`, or `http://` on loopback.
+    pub coordinator: String,
+    pub ca_file: Option<PathBuf>,
+    pub token: Token,
+    /// Where peers reach this pod, and the only address that the peer port listens on.
+    pub ip: IpAddr,
+    /// Zero picks a free one.
+    pub peer_port: u16,
+    pub metrics_port: u16,
+    pub pod_name: String,
+    /// A directory that the node's other agents have too. Through it their ranks share memory.
+    pub shared_dir: Option<PathBuf>,
+    /// In place of the group's `memory.hostLimit`.
+    pub host_limit: Option<u64>,
+}

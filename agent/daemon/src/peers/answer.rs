@@ -1,0 +1,91 @@
+//! Answers other agents. A stranger gets a bounded refusal and touches nothing.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crossdock_core::{Error, Rank};
+use crossdock_proto::v1::{self, errand};
+use tokio::net::{TcpListener, UnixListener};
+use tokio::time::timeout;
+
+use super::handshake::{self, Visitor, Wire};
+use super::{HANDSHAKE, deliver};
+use crate::agent::Agent;
+use crate::{failure, listen, status};
+
+/// A caller may have been sent the roster a moment before this agent.
+const ROSTER_PATIENCE: Duration = Duration::from_secs(2);
+
+pub(crate) async fn serve_tcp(agent: Arc<Agent>, listener: TcpListener) {
+    loop {
+        let (stream, _) = listen::accept(|| listener.accept()).await;
+        if stream.set_nodelay(true).is_ok() {
+            tokio::spawn(answer(agent.clone(), stream, |stream| Ok(stream.into_std()?.into())));
+        }
+    }
+}
+
+pub(crate) async fn serve_unix(agent: Arc<Agent>, listener: UnixListener) {
+    loop {
+        let (stream, _) = listen::accept(|| listener.accept()).await;
+        tokio::spawn(answer(agent.clone(), stream, |stream| Ok(stream.into_std()?.into())));
+    }
+}
+
+async fn answer<W: Wire>(agent: Arc<Agent>, mut wire: W, into_fd: fn(W) -> io::Result<OwnedFd>) {
+    let heard = timeout(HANDSHAKE, hear(&agent, &mut wire)).await;
+    match heard.unwrap_or_else(|_| Err(io::Error::other(format!("no handshake within {HANDSHAKE:?}")))) {
+        Ok(Some((epoch, link))) => {
+            if let Ok(socket) = into_fd(wire) {
+                agent.write(|state| {
+                    deliver(state, epoch, link.communicator, Rank(link.to), Rank(link.from), socket)
+                });
+            }
+        }
+        Ok(None) => {}
+        Err(error) => {
+            let refusal = v1::Reply { refusal: error.to_string(), ..v1::Reply::default() };
+            let _ = timeout(Duration::from_secs(1), handshake::write(&mut wire, &refusal)).await;
+        }
+    }
+}
+
+/// Returns the link that the connection has become, if it has.
+async fn hear(
+    agent: &Arc<Agent>,
+    wire: &mut impl Wire,
+) -> io::Result<Option<(crossdock_core::Epoch, v1::LinkRequest)>> {
+    let visitor = Visitor::greet(wire).await?;
+    let epoch = visitor.epoch();
+    let entered = agent
+        .within(ROSTER_PATIENCE, |state| state.entered.clone().filter(|entered| entered.epoch >= epoch))
+        .await;
+    let entered = entered
+        .filter(|entered| entered.epoch == epoch)
+        .ok_or_else(|| io::Error::other(format!("its agent is not in epoch {epoch}")))?;
+    let (errand, proof) = visitor.check(&entered.key)?;
+    if errand.pod != entered.pod {
+        return Err(io::Error::other(format!("that address belongs to pod {}", entered.pod)));
+    }
+    let (mut reply, mut link) = (v1::Reply { proof, ..v1::Reply::default() }, None);
+    match errand.body.ok_or_else(|| io::Error::other("its agent does not know that errand"))? {
+        errand::Body::Link(request) => link = Some((epoch, request)),
+        errand::Body::Status(_) => {
+            reply.status = Some(v1::PodStatus { ranks: agent.read(|state| status::of_pod(agent, state)) })
+        }
+        errand::Body::Ping(_) => agent.read(|state| {
+            reply.gone = Some((&state.own_gone().collect::<BTreeMap<_, _>>()).into());
+            reply.failure = state.ended.as_ref().map(Into::into);
+        }),
+        errand::Body::Failed(cause) => {
+            let cause = Error::from(cause);
+            if agent.write(|state| state.live(epoch).map(|_| state.end(cause.clone()))).is_some() {
+                tokio::spawn(failure::gossip(agent.clone(), entered, cause));
+            }
+        }
+    }
+    handshake::write(wire, &reply).await.map(|()| link)
+}

@@ -1,0 +1,150 @@
+//! Watches the calls that wait: warns of stalls, and checks that the pods they wait for still answer. This
+//! needs no coordinator, and also finds two pods that reach the coordinator but not each other.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use crossdock_core::{Error, ErrorKind, Rank, Ranks};
+use crossdock_proto::v1::{self, errand};
+use futures::future::join_all;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use crate::agent::Agent;
+use crate::coordinator::{BEATS_PER_TIMEOUT, beat_interval};
+use crate::state::{Entered, State};
+use crate::{failure, peers, status};
+
+/// The most pods that are pinged in one round.
+const PINGS: usize = 8;
+
+pub(crate) async fn watch(agent: Arc<Agent>) {
+    let mut first_failure = true;
+    loop {
+        let entered = agent.until(|state| state.live(state.epoch())).await;
+        let over =
+            agent.until(|state: &State| state.live(entered.epoch).is_none().then(|| state.ended.clone()));
+        let cause = tokio::select! {
+            cause = over => cause,
+            _ = async { tokio::join!(watch_stalls(&agent, &entered), watch_peers(&agent, &entered)) } => None,
+        };
+        agent.write(|state| state.warnings.retain(|key, _| key == "shared"));
+        let Some(cause) = cause else { continue };
+        let group = agent.read(|state| state.seat.as_ref().map(|seat| seat.group.clone()));
+        tracing::info!(group, epoch = entered.epoch.0, kind = cause.kind.label(), "the epoch ended: {cause}");
+        // Only the agent that saw it first asks all the others.
+        if agent.read(|state| {
+            state.proposed.as_ref() == Some(&cause)
+                || (state.proposed.is_none() && reports_for_others(&entered, &cause))
+        }) && std::mem::take(&mut first_failure)
+        {
+            tracing::warn!(
+                group,
+                epoch = entered.epoch.0,
+                "{}",
+                status::render(&status::of_group(&agent).await)
+            );
+        }
+    }
+}
+
+/// A lost pod cannot report, so the first pod that is not at fault does.
+fn reports_for_others(entered: &Entered, cause: &Error) -> bool {
+    let at_fault = |pod: &u32| cause.ranks.iter().any(|&rank| entered.spec.pod_of(rank) == *pod);
+    cause.message.starts_with("lost ")
+        && (0..entered.spec.pods()).find(|pod| !at_fault(pod)) == Some(entered.pod)
+}
+
+fn waiting_calls(agent: &Agent) -> Vec<(u32, v1::CallStatus)> {
+    let ranks = agent.read(|state| status::of_pod(agent, state));
+    let calls = ranks.into_iter().flat_map(|rank| rank.calls.into_iter().map(move |call| (rank.rank, call)));
+    calls.filter(|(_, call)| call.state == "waiting").collect()
+}
+
+async fn watch_stalls(agent: &Agent, entered: &Entered) {
+    let threshold = entered.spec.stall_warning;
+    let mut warned = None;
+    loop {
+        tokio::time::sleep((threshold / 4).clamp(Duration::from_millis(20), Duration::from_secs(1))).await;
+        let stalled =
+            waiting_calls(agent).into_iter().find(|(_, call)| call.seconds >= threshold.as_secs_f64());
+        let identity = stalled.as_ref().map(|(rank, call)| (*rank, call.communicator, call.sequence));
+        if std::mem::replace(&mut warned, identity) == identity {
+            continue;
+        }
+        let Some((rank, call)) = stalled else {
+            agent.write(|state| state.warnings.remove("stall"));
+            continue;
+        };
+        let late = failure::find_late(
+            agent,
+            entered,
+            &call.waiting_for.iter().copied().map(Rank).collect::<Vec<_>>(),
+        )
+        .await;
+        let message = format!(
+            "{} #{} on rank {rank} has stalled for over {threshold:?}, waiting for {}",
+            call.op,
+            call.sequence,
+            Ranks(&late)
+        );
+        agent.write(|state| state.warn("stall", "Stalled", message));
+    }
+}
+
+async fn watch_peers(agent: &Arc<Agent>, entered: &Arc<Entered>) {
+    // Looks come twice a beat, so that the verdict falls within the timeout though the first look comes late.
+    let interval = beat_interval(&entered.spec) / 2;
+    let mut misses = BTreeMap::<u32, u32>::new();
+    let mut next = Instant::now() + interval;
+    loop {
+        sleep_until(next).await;
+        next = Instant::now() + interval;
+        let awaited = waiting_calls(agent)
+            .into_iter()
+            .flat_map(|(_, call)| call.waiting_for)
+            .filter(|&rank| rank < entered.spec.size);
+        let pods: BTreeSet<u32> =
+            awaited.map(|rank| entered.spec.pod_of(Rank(rank))).filter(|&pod| pod != entered.pod).collect();
+        misses.retain(|pod, _| pods.contains(pod));
+        let ping = async |pod| {
+            (
+                pod,
+                timeout(interval, peers::call(agent, entered, pod, errand::Body::Ping(v1::Nothing {}))).await,
+            )
+        };
+        for (pod, outcome) in join_all(pods.into_iter().take(PINGS).map(ping)).await {
+            if let Ok(Ok((reply, _))) = outcome {
+                misses.remove(&pod);
+                agent.write(|state| learn(state, entered, reply));
+                continue;
+            }
+            let count = misses.entry(pod).or_default();
+            *count += 1;
+            if *count == 2 * BEATS_PER_TIMEOUT - 2 {
+                let (ranks, address) =
+                    (entered.spec.ranks_of(pod).collect::<Vec<_>>(), entered.addresses[pod as usize]);
+                let message = format!(
+                    "lost {} in pod {pod}: pod {} cannot reach its agent at {address}",
+                    Ranks(&ranks),
+                    entered.pod
+                );
+                tokio::spawn(failure::propose(
+                    agent.clone(),
+                    entered.epoch,
+                    Error::new(ErrorKind::PeerLost, ranks, message),
+                ));
+            }
+        }
+    }
+}
+
+/// Takes what a peer knows, where no coordinator is there to say it.
+fn learn(state: &mut State, entered: &Entered, reply: v1::Reply) {
+    if !state.coordinator.connected && state.live(entered.epoch).is_some() {
+        reply.failure.into_iter().for_each(|failure| state.end(failure.into()));
+        let mut gone = state.gone.clone();
+        gone.extend(BTreeMap::from(reply.gone.unwrap_or_default()));
+        state.set_gone(gone);
+    }
+}

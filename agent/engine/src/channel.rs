@@ -1,0 +1,381 @@
+//! One communicator's links and sequence, and the frame around each call: its deadline, its record in
+//! the ledger, and what happens when it fails.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crossdock_core::frame::mix;
+use crossdock_core::spec::TransportPolicy;
+use crossdock_core::{CommId, Error, ErrorKind, Op, Rank, Result, Transport};
+use crossdock_memory::fork::{Private, Process};
+use crossdock_memory::ledger::{self, BUCKETS, LaneSlot, NAMED_PEERS, RECENT, now, state};
+use parking_lot::{Mutex, MutexGuard};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+
+use crate::copy::Copier;
+use crate::exchange::Share;
+use crate::link::{Link, ShmLink, TcpLink, inline_limit};
+use crate::wait::Wait;
+use crate::{Buffer, Membership, Memory};
+
+/// How long a leaving rank waits for its last bytes to be acknowledged. Its network may go with it.
+const LINGER: Duration = Duration::from_secs(5);
+
+/// What may cut a call short.
+#[derive(Clone, Copy, Default)]
+pub struct Limits<'a> {
+    /// In place of the group's `timeout`.
+    pub timeout: Option<Duration>,
+    /// Asked every 50 ms while the call waits. True aborts the epoch.
+    pub interrupted: Option<&'a dyn Fn() -> bool>,
+}
+
+impl From<Option<Duration>> for Limits<'_> {
+    fn from(timeout: Option<Duration>) -> Self {
+        Self { timeout, interrupted: None }
+    }
+}
+
+/// Why a call did not succeed.
+pub enum Stop {
+    /// Every rank reached this error, and the communicator is still usable.
+    Verdict(Error),
+    /// This rank cannot finish the call, which ends the epoch.
+    Fault(Error),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Fault(error)
+    }
+}
+
+pub(crate) struct Peer {
+    pub rank: Rank,
+    /// Whether the link is shared memory.
+    pub near: bool,
+    pub inline_limit: usize,
+    /// Its row in the ledger's byte counts.
+    pub row: usize,
+    pub link: Option<Link>,
+    dialled: bool,
+    pub share: Share,
+}
+
+impl Peer {
+    #[inline]
+    pub fn shm(&mut self) -> Option<&mut ShmLink> {
+        self.link.as_mut()?.shm()
+    }
+
+    /// The link, once it is open. The lower rank of a pair asks for it.
+    #[inline]
+    pub fn open(&mut self, channel: &Channel) -> Result<Option<&mut Link>> {
+        if self.link.is_none() || self.shm().is_some_and(|link| !link.is_ready()) {
+            return self.connect(channel);
+        }
+        Ok(self.link.as_mut())
+    }
+
+    #[cold]
+    fn connect(&mut self, channel: &Channel) -> Result<Option<&mut Link>> {
+        let (membership, size) = (&channel.membership, channel.members.len());
+        let lower = membership.rank < self.rank;
+        if lower && !std::mem::replace(&mut self.dialled, true) {
+            membership.agent.dial(membership.epoch, channel.id, self.rank);
+        }
+        if self.link.is_none() {
+            let Some(socket) = membership.take_link(channel.id, self.rank) else { return Ok(None) };
+            self.link = Some(match self.near {
+                true => Link::Shm(ShmLink::new(socket, self.rank, size, lower)?),
+                false => Link::Tcp(TcpLink::new(socket, size)),
+            });
+        }
+        if let Some(link) = self.shm() {
+            link.drain(&membership.imports)?;
+            if !link.is_ready() {
+                return Ok(None);
+            }
+        }
+        Ok(self.link.as_mut())
+    }
+}
+
+struct State {
+    sequence: u64,
+    peers: Vec<Peer>,
+    pending: Vec<usize>,
+    copier: Copier,
+}
+
+pub struct Channel {
+    pub membership: Arc<Membership>,
+    pub memory: Arc<Memory>,
+    pub id: CommId,
+    /// Numbered as in the whole group, ordered as in this communicator.
+    pub members: Vec<Rank>,
+    /// This rank's place in `members`.
+    pub me: usize,
+    pub(crate) one_node: bool,
+    /// The most that one call can bring this rank with its headers.
+    pub(crate) inline_room: usize,
+    pub(crate) lane: Arc<LaneSlot>,
+    salt: u64,
+    process: Process,
+    waker: Private,
+    state: Mutex<State>,
+}
+
+/// A call in flight.
+pub struct Call<'a> {
+    pub(crate) channel: &'a Channel,
+    pub(crate) op: Op,
+    pub(crate) peers: &'a mut [Peer],
+    pub(crate) copier: &'a mut Copier,
+    pub(crate) wait: Wait<'a>,
+    /// Ties frames to this epoch, communicator and call.
+    pub(crate) stamp: u64,
+    sequence: u64,
+    /// When the last rank was seen to have arrived.
+    pub(crate) gathered: Option<u64>,
+    /// Memory that peers have been told to write, with what keeps it allocated.
+    pub(crate) exposed: Vec<Buffer>,
+    pub(crate) held: Vec<crossdock_memory::Block>,
+    /// The peers' regions that the call is using.
+    pub(crate) mapped: Vec<Arc<crate::imports::Mapped>>,
+}
+
+impl Call<'_> {
+    /// The call's number in its communicator.
+    pub fn sequence(&self) -> u64 {
+        self.sequence
+    }
+}
+
+impl Channel {
+    pub fn new(
+        membership: Arc<Membership>,
+        memory: Arc<Memory>,
+        id: CommId,
+        members: Vec<Rank>,
+    ) -> Result<Arc<Self>> {
+        let (own, spec) = (membership.rank, &membership.spec);
+        let me = members.iter().position(|&rank| rank == own);
+        let me = me.ok_or_else(|| {
+            Error::invalid(format!("rank {own} is not one of the ranks it named")).or_blame(own)
+        })?;
+        let peer = |&rank: &Rank| {
+            let on_node = membership.is_near(rank);
+            let near = on_node && !matches!(spec.transport, TransportPolicy::Tcp | TransportPolicy::Rdma);
+            let class = [rank == own, spec.pod_of(rank) == spec.pod_of(own), on_node]
+                .iter()
+                .take_while(|is| !**is)
+                .count();
+            let row = if spec.size as usize <= NAMED_PEERS { rank.index() } else { class };
+            let inline_limit = inline_limit(near, members.len());
+            Peer { rank, near, inline_limit, row, link: None, dialled: false, share: Share::default() }
+        };
+        let peers: Vec<Peer> = members.iter().map(peer).collect();
+        let waker = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let lane = Arc::new(memory.ledger.take_lane());
+        let channel = Arc::new(Self {
+            one_node: peers.iter().all(|peer| peer.near),
+            inline_room: peers.iter().map(|peer| peer.inline_limit).max().unwrap_or(0) * peers.len(),
+            salt: mix(membership.epoch.0, id.0),
+            process: Process::current(),
+            waker: Private::new(
+                waker.map_err(|error| Error::other(format!("cannot make a communicator: {error}")))?,
+            ),
+            state: Mutex::new(State {
+                sequence: first_sequence(),
+                peers,
+                pending: Vec::new(),
+                copier: Copier::new(lane.clone()),
+            }),
+            lane,
+            membership,
+            memory,
+            id,
+            members,
+            me,
+        });
+        channel.membership.watch(&channel);
+        Ok(channel)
+    }
+
+    /// What carried each outgoing block of the latest exchange.
+    pub fn transports(&self) -> Vec<Transport> {
+        let state = self.state.lock();
+        state.peers.iter().enumerate().map(|(index, peer)| peer.transports(index == self.me)[0]).collect()
+    }
+
+    pub(crate) fn wake(&self) {
+        let _ = rustix::io::write(&self.waker, &1u64.to_ne_bytes());
+    }
+
+    /// A call in flight closes its own links, once it has stopped writing to its peers' memory.
+    pub(crate) fn close_if_idle(&self, linger: bool) {
+        let Some(mut state) = self.state.try_lock() else { return };
+        for link in state.peers.iter_mut().filter_map(|peer| peer.link.take()) {
+            if linger && matches!(link, Link::Tcp(_)) {
+                let _ = rustix::net::sockopt::set_socket_linger(link.socket(), Some(LINGER));
+            }
+        }
+    }
+
+    /// Fails in a forked child, where the parent's links and threads are not.
+    #[inline]
+    pub fn check_process(&self) -> Result<()> {
+        if self.process.is_forked() {
+            return Err(Error::other(
+                "a communicator does not cross fork; use it only in the process that called init",
+            ));
+        }
+        Ok(())
+    }
+
+    fn new_wait<'a>(&'a self, limits: Limits<'a>, started: u64, pending: &'a mut Vec<usize>) -> Wait<'a> {
+        let (membership, waker, lane) = (&*self.membership, &self.waker, &**self.lane);
+        Wait { membership, waker, lane, limits, started, next_interrupt_check: 0, announced: false, pending }
+    }
+
+    /// Calls from several threads take turns, within each one's deadline.
+    #[cold]
+    fn await_turn(&self, limits: Limits<'_>, started: u64) -> Result<MutexGuard<'_, State>> {
+        let mut unused = Vec::new();
+        let mut wait = self.new_wait(limits, started, &mut unused);
+        loop {
+            if let Some(state) = self.state.try_lock_for(Duration::from_millis(10)) {
+                return Ok(state);
+            }
+            wait.check(now(), Vec::new).map_err(|cause| self.membership.fail(cause, || ()))?;
+        }
+    }
+
+    /// Runs `body` as this communicator's next call.
+    #[inline]
+    pub fn call<T>(
+        &self,
+        op: Op,
+        limits: Limits<'_>,
+        body: impl FnOnce(&mut Call<'_>) -> Result<T, Stop>,
+    ) -> Result<T> {
+        self.check_process()?;
+        let started = now();
+        let mut guard = self.state.try_lock().map_or_else(|| self.await_turn(limits, started), Ok)?;
+        let State { sequence, peers, pending, copier } = &mut *guard;
+        *sequence += 1;
+        let record = &self.lane.calls[*sequence as usize % RECENT];
+        record.op.set(op as u64);
+        record.communicator.set(self.id.0);
+        record.sequence.set(*sequence);
+        record.started.set(started);
+        record.state.set(state::RUNNING);
+        (copier.stream, copier.time_each) = (None, false);
+        let mut call = Call {
+            channel: self,
+            op,
+            peers,
+            copier,
+            wait: self.new_wait(limits, started, pending),
+            stamp: mix(self.salt, *sequence),
+            sequence: *sequence,
+            gathered: None,
+            exposed: Vec::new(),
+            held: Vec::new(),
+            mapped: Vec::new(),
+        };
+        let result = self.membership.check().map_err(Stop::Fault).and_then(|()| body(&mut call));
+        let result = result.map_err(|stop| call.stop(stop));
+        call.account(record, result.as_ref().err());
+        drop(call);
+        drop(guard);
+        if self.membership.has_ended() {
+            self.close_if_idle(false);
+        }
+        result
+    }
+}
+
+/// Tests set `CROSSDOCK_FIRST_SEQUENCE` on every rank to start calls near 2^32.
+fn first_sequence() -> u64 {
+    std::env::var("CROSSDOCK_FIRST_SEQUENCE")
+        .ok()
+        .and_then(|text| text.parse::<u32>().ok())
+        .map_or(0, u64::from)
+}
+
+impl Call<'_> {
+    #[inline]
+    fn account(&self, record: &ledger::Call, error: Option<&Error>) {
+        let (lane, ended) = (&self.channel.lane, now());
+        let counts = &lane.ops[self.op as usize];
+        let (nanos, gathered) = (ended - self.wait.started, self.gathered.unwrap_or(ended));
+        let bucket = (u64::BITS - (nanos.saturating_sub(1) >> 10).leading_zeros()) as usize;
+        lane.count(&counts.buckets[bucket.min(BUCKETS - 1)], 1);
+        lane.count(&counts.nanos, nanos);
+        lane.count(&counts.wait_nanos, gathered - self.wait.started);
+        match error {
+            Some(error) => lane.count(&lane.errors[error.kind as usize], 1),
+            None if self.copier.time_each || self.op == Op::Barrier => {}
+            None => lane.count(&lane.copy_nanos[0], ended - gathered),
+        }
+        record.ended.set(ended);
+        record.state.set(error.map_or(state::COMPLETED, |error| state::FAILED + error.kind as u64));
+    }
+
+    #[cold]
+    fn stop(&mut self, stop: Stop) -> Error {
+        let membership = &self.channel.membership;
+        let subgroup = if self.channel.id == CommId(0) { "" } else { "a subgroup of " };
+        let name = format!("{} #{} in {subgroup}group {}", self.op, self.sequence, membership.spec.key);
+        let cause = match stop {
+            Stop::Verdict(error) => return error.context(name),
+            Stop::Fault(cause) => cause,
+        };
+        self.peers.iter_mut().filter_map(Peer::shm).for_each(|link| link.give_up());
+        let cause = match cause.kind {
+            // The kinds that leave a communicator usable cannot be those of a broken one.
+            ErrorKind::Mismatch | ErrorKind::OutOfMemory | ErrorKind::Other => {
+                Error { kind: ErrorKind::Aborted, ..cause }
+                    .or_blame(membership.rank)
+                    .context(format_args!("rank {} failed", membership.rank))
+            }
+            _ => cause,
+        };
+        let cause = membership.fail(cause.context(name), || self.wait.lane.beat.set(now()));
+        self.quarantine();
+        cause
+    }
+
+    /// Closes the links. Memory that a peer was told to write is kept from reuse until that peer has closed
+    /// its end too, since a stopped one may wake and write.
+    fn quarantine(&mut self) {
+        self.copier.abandon();
+        // This rank's own copies wait for no peer, and must end before their memory is let go.
+        let started = now();
+        while self.copier.flush().and_then(|ticket| self.copier.has_finished(ticket)) == Ok(false)
+            && now() - started < 1_000_000_000
+        {
+            std::thread::yield_now();
+        }
+        let mut writers = Vec::new();
+        for peer in self.peers.iter_mut() {
+            if let (Some(link), true) = (peer.link.take(), peer.share.may_write()) {
+                let _ = rustix::net::shutdown(link.socket(), rustix::net::Shutdown::Write);
+                writers.push(link.into_socket());
+            }
+        }
+        let writers = Arc::new(writers);
+        for Buffer { span, region } in self.exposed.drain(..) {
+            let writers = writers.clone();
+            region.inspect(|region| region.taint(span, move || writers.iter().all(has_hung_up)));
+        }
+    }
+}
+
+fn has_hung_up(socket: &Private) -> bool {
+    let mut fds = [PollFd::from_borrowed_fd(socket.as_fd(), PollFlags::RDHUP)];
+    poll(&mut fds, Some(&Timespec::default())) == Ok(1)
+}

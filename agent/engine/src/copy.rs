@@ -1,0 +1,128 @@
+//! The one function that makes every copy. It takes the direction from the memory, never from a flag.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use crossdock_core::{Direction, Error, Result};
+use crossdock_cuda::{Event, Piece, Stream};
+use crossdock_memory::Span;
+use crossdock_memory::ledger::{LaneSlot, now};
+
+/// Counts the GPU copies queued so far. One has finished once [`Copier::has_finished`] says so.
+pub(crate) type Ticket = u64;
+
+struct InFlight {
+    start: Event,
+    end: Event,
+    /// Absent where the copy was made for other ranks, who count it.
+    direction: Option<Direction>,
+}
+
+pub(crate) struct Copier {
+    lane: Arc<LaneSlot>,
+    /// Where GPU copies go, so that they follow the caller's work.
+    pub stream: Option<Stream>,
+    /// Reading the clock costs more than a small copy, so small calls time theirs together.
+    pub time_each: bool,
+    batch: Vec<Piece>,
+    in_flight: VecDeque<InFlight>,
+    finished: Ticket,
+    /// What the GPU measured for the latest copy that finished.
+    pub last_nanos: u64,
+}
+
+impl Copier {
+    pub fn new(lane: Arc<LaneSlot>) -> Self {
+        Self {
+            lane,
+            stream: None,
+            time_each: false,
+            batch: Vec::new(),
+            in_flight: VecDeque::new(),
+            finished: 0,
+            last_nanos: 0,
+        }
+    }
+
+    /// Copies `from` to the start of `to`. A copy within the host is done on return; one within the GPU
+    /// is gathered with others until [`Self::flush`]; the rest are queued.
+    ///
+    /// # Safety
+    /// The spans are valid and apart, `to` is writable, and they stay so until the copy has finished.
+    #[inline]
+    pub unsafe fn copy(&mut self, to: Span, from: Span) -> Result<()> {
+        let from = from.part(0, to.len);
+        if from.len == 0 {
+            return Ok(());
+        }
+        let direction = from.kind.towards(to.kind);
+        let mut nanos = 0;
+        match direction {
+            Direction::HostToHost => {
+                let started = self.time_each.then(now);
+                // SAFETY: the caller vouches for the spans.
+                unsafe { to.pointer().copy_from_nonoverlapping(from.pointer(), from.len) };
+                nanos = started.map_or(0, |started| now() - started);
+            }
+            Direction::DeviceToDevice => self.batch.push(Piece::new(to, from)),
+            // SAFETY: as above.
+            _ => self.queue(Some(direction), |stream| unsafe { stream.copy(to, from) })?,
+        }
+        self.count(direction, from.len as u64, nanos);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn count(&self, direction: Direction, bytes: u64, nanos: u64) {
+        self.lane.count(&self.lane.copy_bytes[direction as usize], bytes);
+        self.lane.count(&self.lane.copy_nanos[direction as usize], nanos);
+    }
+
+    /// Queues GPU work between two events, by which the GPU times it.
+    pub fn queue(
+        &mut self,
+        direction: Option<Direction>,
+        work: impl FnOnce(Stream) -> Result<()>,
+    ) -> Result<()> {
+        let stream =
+            self.stream.ok_or_else(|| Error::other("GPU memory turned up in a call that has no GPU"))?;
+        let start = stream.record()?;
+        work(stream)?;
+        self.in_flight.push_back(InFlight { start, end: stream.record()?, direction });
+        Ok(())
+    }
+
+    /// Launches the gathered copies as one, and returns the ticket of all that is queued.
+    pub fn flush(&mut self) -> Result<Ticket> {
+        if !self.batch.is_empty() {
+            let mut batch = std::mem::take(&mut self.batch);
+            // SAFETY: the callers of `copy` vouched for these.
+            self.queue(Some(Direction::DeviceToDevice), |stream| unsafe { stream.copy_pieces(&batch) })?;
+            batch.clear();
+            self.batch = batch;
+        }
+        Ok(self.finished + self.in_flight.len() as u64)
+    }
+
+    /// Drops the copies that were gathered but not launched.
+    pub fn abandon(&mut self) {
+        self.batch.clear();
+    }
+
+    pub fn has_finished(&mut self, ticket: Ticket) -> Result<bool> {
+        while self.finished < ticket {
+            let Some(oldest) = self.in_flight.front() else { break };
+            if !oldest.end.has_passed()? {
+                return Ok(false);
+            }
+            self.last_nanos = oldest.end.nanos_since(&oldest.start)?;
+            if let Some(direction) = oldest.direction {
+                self.count(direction, 0, self.last_nanos);
+            }
+            self.in_flight.pop_front();
+            self.finished += 1;
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,223 @@
+//! The exchange on which every collective is built: each rank sends each peer some rows of its input, and
+//! receives blocks in source order.
+//!
+//! 1. Headers, with small blocks riding along. All ranks see the same [`Tally`]; a small call ends here.
+//! 2. Answers: each receiver says where to write, or objects. No one writes before it has them all.
+//! 3. The bytes move, each pair by its own [`Path`].
+
+mod answer;
+mod checksum;
+mod delegate;
+mod path;
+mod plan;
+mod round;
+mod stream;
+mod transfer;
+
+use std::fmt::Display;
+
+use crossdock_core::frame::{Answer, Header, Tally, flag};
+use crossdock_core::verdict::Statement;
+use crossdock_core::{DType, Error};
+use crossdock_memory::{Block, Span};
+use path::Path;
+use plan::Plan;
+use round::Round;
+
+use crate::link::Frame;
+use crate::{Call, Raw, Stop};
+
+/// Which rows of the input go to whom.
+#[derive(Clone, Copy)]
+pub enum Sends<'a> {
+    /// Consecutive runs of these lengths, one for each rank.
+    Splits(&'a [usize]),
+    /// An equal run for each rank.
+    Equal,
+    /// All of them to every rank.
+    ToAll,
+    /// All of them to every rank but this one.
+    ToOthers,
+    /// All of them to one rank.
+    To(usize),
+    Nothing,
+}
+
+/// One rank's part in an exchange.
+pub struct Exchange<'a> {
+    pub dtype: &'a DType,
+    /// The input's shape; the first entry counts its rows.
+    pub shape: &'a [usize],
+    pub input: Raw,
+    pub sends: Sends<'a>,
+    /// The rows that each rank must turn out to send this one.
+    pub expect: Option<&'a [usize]>,
+    /// Absent, the output comes from the pool of the input's device.
+    pub out: Option<Raw>,
+    /// The CUDA stream whose work the exchange follows.
+    pub stream: usize,
+    /// Anything else on which ranks must agree, such as a root: its digest, and its wording.
+    pub terms: Option<(u64, &'a dyn Display)>,
+}
+
+impl Exchange<'static> {
+    /// An exchange of nothing, which is a barrier.
+    pub const EMPTY: Self = Self {
+        dtype: &DType::named("", 0),
+        shape: &[0],
+        input: Raw::EMPTY,
+        sends: Sends::Nothing,
+        expect: None,
+        out: None,
+        stream: 0,
+        terms: None,
+    };
+}
+
+pub struct Received {
+    /// The output, where it came from the pool and is not empty.
+    pub block: Option<Block>,
+    /// The rows from each rank.
+    pub rows: Vec<usize>,
+}
+
+/// What passes between this rank and one peer in the current exchange.
+pub(crate) struct Share {
+    send_rows: usize,
+    send: Span,
+    receive: Span,
+    header: Header,
+    /// What came with the header.
+    inline: Span,
+    answer: Answer,
+    outgoing: Path,
+    incoming: Path,
+    /// The state of the round in progress.
+    posted: bool,
+    frame: Option<Frame>,
+}
+
+impl Default for Share {
+    #[inline]
+    fn default() -> Self {
+        Self {
+            send_rows: 0,
+            send: Span::EMPTY,
+            receive: Span::EMPTY,
+            header: Header::default(),
+            inline: Span::EMPTY,
+            answer: Answer::default(),
+            outgoing: Path::Nothing,
+            incoming: Path::Nothing,
+            posted: false,
+            frame: None,
+        }
+    }
+}
+
+impl Share {
+    /// Whether the peer may have been told to write into this rank's memory.
+    pub fn may_write(&self) -> bool {
+        matches!(self.incoming, Path::Push | Path::Window | Path::Delegated)
+    }
+}
+
+#[allow(unsafe_code)]
+impl Call<'_> {
+    /// Takes part in an exchange. The first round is common to all operations, so ranks in different ones
+    /// find out.
+    ///
+    /// # Safety
+    /// The input is readable and holds `shape` elements of `dtype`; `out` is writable; both stay valid
+    /// until this returns; and for GPU memory `stream` is a stream of that GPU's primary context.
+    #[inline]
+    pub unsafe fn exchange(&mut self, exchange: &Exchange<'_>) -> Result<Received, Stop> {
+        let mut plan = match self.plan(exchange) {
+            Ok(plan) => plan,
+            Err(error) => return Err(self.refuse(error)),
+        };
+        let checksums = self.checksums()?;
+        let tally = self.headers(&plan.header)?;
+        if tally.disagrees() {
+            return Err(self.explain(plan.describe(self.op, exchange)));
+        }
+        if tally.settled()
+            && tally.all & flag::ALL_INLINE != 0
+            && tally.any & (flag::IN_DEVICE | flag::OUT_DEVICE) == 0
+        {
+            self.lay_out(&mut plan)?;
+            self.choose_paths(&plan, &tally)?;
+            self.copy_inline()?;
+            self.copy_own()?;
+        } else {
+            let outcome = self.answer_and_transfer(&mut plan, &tally, exchange);
+            if outcome.is_err() {
+                // Not freed before it is in quarantine.
+                self.held.extend(plan.block.take());
+            }
+            outcome?;
+        }
+        if let Some(checksums) = checksums {
+            self.verify(&checksums)?;
+        }
+        self.count_bytes();
+        let rows = self.peers.iter().map(|peer| peer.share.header.rows as usize).collect();
+        Ok(Received { block: plan.block.filter(|block| block.span().len > 0), rows })
+    }
+
+    fn answer_and_transfer(
+        &mut self,
+        plan: &mut Plan,
+        tally: &Tally,
+        exchange: &Exchange<'_>,
+    ) -> Result<(), Stop> {
+        self.copier.time_each = true;
+        let scratch = self.answer(plan, tally, exchange.expect)?;
+        self.transfer(plan, scratch)?;
+        self.exposed.clear();
+        self.held.clear();
+        self.mapped.clear();
+        Ok(())
+    }
+
+    /// Takes part in a call with arguments that are known to be bad, so that every rank hears of it.
+    #[cold]
+    pub fn refuse(&mut self, error: Error) -> Stop {
+        self.peers.iter_mut().for_each(|peer| peer.share = Share::default());
+        match self.headers(&Header { flags: flag::INVALID, ..Header::default() }) {
+            Ok(_) => self.explain(Statement::refusal(error)),
+            Err(cause) => Stop::Fault(cause),
+        }
+    }
+
+    #[inline]
+    fn headers(&mut self, own: &Header) -> Result<Tally, Error> {
+        let header = |rows: usize| Header { rows: rows as u64, ..*own };
+        self.round(Round::Header, |_, peer, stamp| {
+            let inline = if peer.share.outgoing == Path::Inline { peer.share.send } else { Span::EMPTY };
+            Ok(Some((header(peer.share.send_rows).encode(stamp), inline)))
+        })?;
+        self.gathered.get_or_insert_with(crossdock_memory::ledger::now);
+        let mut tally = Tally::new(own);
+        for share in self.peers.iter_mut().map(|peer| &mut peer.share) {
+            match share.frame {
+                Some(frame) => {
+                    (share.header, share.inline) = (Header::decode(&frame.words), frame.payload);
+                    tally.add(&share.header);
+                }
+                None => share.header = header(share.send_rows),
+            }
+        }
+        Ok(tally)
+    }
+
+    #[inline]
+    fn count_bytes(&self) {
+        let lane = &self.channel.lane;
+        for (index, peer) in self.peers.iter().enumerate() {
+            let [outgoing, incoming] = peer.transports(index == self.channel.me);
+            lane.count(&lane.sent[peer.row][outgoing as usize], peer.share.send.len as u64);
+            lane.count(&lane.received[peer.row][incoming as usize], peer.share.receive.len as u64);
+        }
+    }
+}

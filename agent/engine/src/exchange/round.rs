@@ -1,0 +1,118 @@
+//! One round: a frame to each peer and a frame from each.
+#![allow(unsafe_code)]
+
+use crossdock_core::frame::{Answer, Words};
+use crossdock_core::verdict::{Statement, verdict};
+use crossdock_core::{Error, Rank, Result};
+use crossdock_memory::Span;
+
+use crate::channel::Peer;
+use crate::wait::Step;
+use crate::{Call, Stop};
+
+#[derive(Clone, Copy)]
+pub(super) enum Round {
+    Header,
+    Answer,
+    /// This rank has finished with the peer's memory, or has filled its window.
+    Done,
+    /// The window may be filled again.
+    Drained,
+    Checksum,
+}
+
+impl Call<'_> {
+    /// `frame` gives the words and payload for a peer, starting with the stamp, or `None` to leave the
+    /// peer out, as that peer must then do too. Each peer's frame ends up in its share.
+    #[inline]
+    pub(super) fn round(
+        &mut self,
+        round: Round,
+        mut frame: impl FnMut(usize, &mut Peer, u64) -> Result<Option<(Words, Span)>>,
+    ) -> Result<()> {
+        let Self { channel, peers, copier, wait, .. } = self;
+        let stamp = self.stamp.wrapping_add(round as u64);
+        peers.iter_mut().for_each(|peer| (peer.share.posted, peer.share.frame) = (false, None));
+        wait.drive(peers, channel.me, |index, peer| {
+            if !peer.share.posted {
+                if peer.open(channel)?.is_none() {
+                    return Ok(Step::Idle);
+                }
+                let Some((words, payload)) = frame(index, peer, stamp)? else { return Ok(Step::Done) };
+                if let Some(link) = &mut peer.link {
+                    // SAFETY: a payload is a checked part of the input or a buffer of this call.
+                    unsafe { link.post(&words, payload, copier)? };
+                }
+                peer.share.posted = true;
+                // Every peer gets its frame before any is waited for.
+                return Ok(Step::Moved);
+            }
+            let Some(link) = &mut peer.link else { return Ok(Step::Idle) };
+            let flushed = link.flush();
+            if peer.share.frame.is_none() {
+                peer.share.frame = link.receive().map_err(|error| error.or_blame(peer.rank))?;
+            }
+            match &peer.share.frame {
+                Some(frame) if frame.words[0] != stamp => {
+                    Err(Error::other(format!("rank {} sent a frame of another call", peer.rank))
+                        .or_blame(peer.rank))
+                }
+                Some(_) if flushed => Ok(Step::Done),
+                _ => Ok(Step::Idle),
+            }
+        })
+    }
+
+    /// A round that says only "so far, so good" to the peers that `with` picks.
+    pub(super) fn signal(
+        &mut self,
+        round: Round,
+        value: u64,
+        with: impl Fn(usize, &Peer) -> bool,
+    ) -> Result<()> {
+        self.round(round, |index, peer, stamp| {
+            Ok(with(index, peer).then_some(([stamp, value, 0, 0, 0, 0, 0], Span::EMPTY)))
+        })
+    }
+
+    /// An answer round in which this rank objects, or has nothing to say. Fails if any rank objects.
+    pub(super) fn poll_objections(&mut self, own: Option<Statement>, afterwards: &str) -> Result<(), Stop> {
+        let bytes = own.as_ref().map(Statement::encode).unwrap_or_default();
+        let answer = Answer { objects: own.is_some(), ..Answer::default() };
+        self.round(Round::Answer, |_, _, stamp| Ok(Some((answer.encode(stamp), Span::of(&bytes)))))?;
+        self.judge(Statement::decode(&bytes), afterwards)
+    }
+
+    /// Reads the answers, and fails with the verdict if any rank objected.
+    pub(super) fn judge(&mut self, own: Option<Statement>, afterwards: &str) -> Result<(), Stop> {
+        let mut statements: Vec<(Rank, Statement)> =
+            own.map(|own| (self.channel.membership.rank, own)).into_iter().collect();
+        for peer in self.peers.iter_mut() {
+            let Some(frame) = peer.share.frame else { continue };
+            peer.share.answer = Answer::decode(&frame.words);
+            if peer.share.answer.objects {
+                // SAFETY: the link keeps a payload valid until the exchange ends.
+                let bytes = unsafe { std::slice::from_raw_parts(frame.payload.pointer(), frame.payload.len) };
+                let garbled = || {
+                    Error::other(format!("rank {} sent a garbled objection", peer.rank)).or_blame(peer.rank)
+                };
+                statements.push((peer.rank, Statement::decode(bytes).ok_or_else(garbled)?));
+            }
+        }
+        if statements.is_empty() {
+            return Ok(());
+        }
+        let mut error = verdict(statements);
+        error.message = format!("{}. {afterwards}; the communicator is still usable.", error.message);
+        Err(Stop::Verdict(error))
+    }
+
+    /// The second round of a call that is known to fail: every rank gives its account.
+    #[cold]
+    pub(super) fn explain(&mut self, own: Statement) -> Stop {
+        let silent = || Stop::Fault(Error::other("a call failed without a cause"));
+        self.poll_objections(Some(own), NOTHING_EXCHANGED).err().unwrap_or_else(silent)
+    }
+}
+
+pub(super) const NOTHING_EXCHANGED: &str = "Nothing was exchanged";

@@ -1,0 +1,190 @@
+//! One epoch as one rank sees it. The client feeds in what the agent says; calls read it.
+
+use std::collections::{BTreeMap, HashMap};
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use crossdock_core::spec::GroupSpec;
+use crossdock_core::{CommId, Departure, Epoch, Error, ErrorKind, Rank, Ranks};
+use crossdock_memory::fork::Private;
+use parking_lot::{Condvar, Mutex};
+
+use crate::Channel;
+use crate::imports::Imports;
+
+/// How long a failed call waits to hear the group's first cause before it raises its own.
+const VERDICT_PATIENCE: Duration = Duration::from_millis(1500);
+/// A closed link does not say why. The coordinator does, normally within a millisecond.
+const DEPARTURE_PATIENCE: Duration = Duration::from_millis(60);
+
+/// What the engine asks of the agent. None of it waits for an answer.
+pub trait Agent: Send + Sync {
+    /// Asks for a link, which comes through [`Membership::link_arrived`] at both ends.
+    fn dial(&self, epoch: Epoch, communicator: CommId, peer: Rank);
+    /// Proposes the epoch's end. The group's first cause comes through [`Membership::end`].
+    fn report(&self, epoch: Epoch, cause: &Error);
+    /// Records a fact for `crossdock status`. `warning` is one word, or empty if nothing is amiss.
+    fn note(&self, name: &str, value: &str, warning: &str);
+}
+
+#[derive(Default)]
+struct State {
+    cause: Option<Error>,
+    gone: BTreeMap<Rank, Departure>,
+    arrived: HashMap<(CommId, Rank), Private>,
+    channels: Vec<Weak<Channel>>,
+}
+
+pub struct Membership {
+    pub epoch: Epoch,
+    pub rank: Rank,
+    pub spec: GroupSpec,
+    /// Sorted.
+    near_pods: Vec<u32>,
+    pub(crate) agent: Arc<dyn Agent>,
+    pub(crate) imports: Imports,
+    /// Set when more ranks share this node than this one has CPUs.
+    pub(crate) crowded: bool,
+    ended: AtomicBool,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+impl Membership {
+    pub fn new(
+        epoch: Epoch,
+        rank: Rank,
+        spec: GroupSpec,
+        mut near_pods: Vec<u32>,
+        agent: Arc<dyn Agent>,
+    ) -> Arc<Self> {
+        near_pods.sort_unstable();
+        let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+        Arc::new(Self {
+            // A rank bound to one CPU has most likely been given it for itself.
+            crowded: cpus > 1 && near_pods.len() * spec.ranks_per_pod as usize > cpus,
+            epoch,
+            rank,
+            spec,
+            near_pods,
+            agent,
+            imports: Imports::default(),
+            ended: AtomicBool::new(false),
+            state: Mutex::default(),
+            changed: Condvar::new(),
+        })
+    }
+
+    pub(crate) fn is_near(&self, rank: Rank) -> bool {
+        self.near_pods.binary_search(&self.spec.pod_of(rank)).is_ok()
+    }
+
+    pub(crate) fn watch(&self, channel: &Arc<Channel>) {
+        let mut state = self.state.lock();
+        state.channels.retain(|channel| channel.strong_count() > 0);
+        state.channels.push(Arc::downgrade(channel));
+    }
+
+    fn update(&self, change: impl FnOnce(&mut State)) -> Vec<Arc<Channel>> {
+        let mut state = self.state.lock();
+        change(&mut state);
+        let channels: Vec<_> = state.channels.iter().filter_map(Weak::upgrade).collect();
+        drop(state);
+        self.changed.notify_all();
+        channels.iter().for_each(|channel| channel.wake());
+        channels
+    }
+
+    pub fn link_arrived(&self, communicator: CommId, peer: Rank, socket: OwnedFd) {
+        self.update(|state| {
+            if state.cause.is_none() {
+                state.arrived.insert((communicator, peer), Private::new(socket));
+            }
+        });
+    }
+
+    pub(crate) fn take_link(&self, communicator: CommId, peer: Rank) -> Option<Private> {
+        self.state.lock().arrived.remove(&(communicator, peer))
+    }
+
+    pub fn set_gone(&self, gone: BTreeMap<Rank, Departure>) {
+        // A rank that has gone has finished every call that it took part in, or ended the epoch.
+        self.imports.retain(|rank| !gone.contains_key(&rank));
+        self.update(|state| state.gone = gone);
+    }
+
+    pub(crate) fn departure(&self, rank: Rank) -> Option<Departure> {
+        self.state.lock().gone.get(&rank).copied()
+    }
+
+    /// Ends the epoch for this rank, unless it has ended, and closes the links that no call is using.
+    pub fn end(&self, cause: Error) {
+        self.finish(cause, false);
+    }
+
+    /// Like [`Self::end`], but first gives what was sent the time to arrive.
+    pub fn leave(&self, cause: Error) {
+        self.finish(cause, true);
+    }
+
+    fn finish(&self, cause: Error, linger: bool) {
+        let linger = linger && !self.has_ended();
+        let channels = self.update(|state| {
+            state.cause.get_or_insert(cause);
+            state.arrived.clear();
+            self.ended.store(true, Release);
+        });
+        channels.iter().for_each(|channel| channel.close_if_idle(linger));
+        self.imports.retain(|_| false);
+    }
+
+    #[inline]
+    pub fn has_ended(&self) -> bool {
+        self.ended.load(Acquire)
+    }
+
+    /// Fails with the first cause once the epoch has ended.
+    #[inline]
+    pub fn check(&self) -> Result<(), Error> {
+        if self.has_ended() { self.state.lock().cause.clone().map_or(Ok(()), Err) } else { Ok(()) }
+    }
+
+    /// The error of a call that needs `lost`, and was also waiting for `others`.
+    pub(crate) fn lost(&self, lost: Rank, others: &[Rank]) -> Error {
+        let mut state = self.state.lock();
+        let unexplained = |state: &mut State| state.cause.is_none() && !state.gone.contains_key(&lost);
+        self.changed.wait_while_for(&mut state, unexplained, DEPARTURE_PATIENCE);
+        // A death explains a later exit better than the other way round.
+        let explained = [Departure::Died, Departure::Silent, Departure::Left].into_iter().find_map(|how| {
+            let mut ranks: Vec<Rank> =
+                others.iter().copied().filter(|rank| state.gone.get(rank) == Some(&how)).collect();
+            ranks.sort_unstable();
+            (!ranks.is_empty()).then(|| how.error(&ranks))
+        });
+        explained.unwrap_or_else(|| {
+            Error::new(
+                ErrorKind::PeerLost,
+                [lost],
+                format!("{} closed its link to rank {}", Ranks(&[lost]), self.rank),
+            )
+        })
+    }
+
+    /// Ends the epoch for all, and returns the first cause: this one, or an earlier one from any rank.
+    /// `alive` is called while it waits.
+    pub fn fail(&self, cause: Error, alive: impl Fn()) -> Error {
+        if !self.has_ended() {
+            self.agent.report(self.epoch, &cause);
+            let (started, mut state) = (Instant::now(), self.state.lock());
+            while state.cause.is_none() && started.elapsed() < VERDICT_PATIENCE {
+                alive();
+                self.changed.wait_for(&mut state, Duration::from_millis(50));
+            }
+        }
+        self.end(cause.clone());
+        self.check().err().unwrap_or(cause)
+    }
+}

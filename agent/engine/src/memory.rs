@@ -1,0 +1,340 @@
+//! A rank's pools, and the one place that decides what a pointer is.
+
+use std::path::Path;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, OnceLock};
+
+use crossdock_core::frame::Place;
+use crossdock_core::spec::MemorySpec;
+use crossdock_core::{Error, NumaNode, Result};
+use crossdock_cuda::{DeviceSource, Gpu, Pinning, Stream, StreamFence};
+use crossdock_memory::ledger::{LaneSlot, Ledger};
+use crossdock_memory::numa::Topology;
+use crossdock_memory::{Block, Grants, HostSource, Kind, Observers, Pool, Region, Span};
+use parking_lot::Mutex;
+
+use crate::Agent;
+use crate::copy::Copier;
+
+/// Where a caller says that memory is, or wants it to be.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Device {
+    /// Host memory.
+    #[default]
+    Cpu,
+    /// The GPU with this ordinal.
+    Cuda(u32),
+}
+
+/// Memory as the caller describes it.
+#[derive(Clone, Copy, Debug)]
+pub struct Raw {
+    pub address: usize,
+    pub len: usize,
+    /// Only a claim: the pointer decides.
+    pub device: Device,
+}
+
+/// Memory as it really is.
+#[derive(Clone)]
+pub struct Buffer {
+    pub span: Span,
+    /// The pool region that holds it.
+    pub region: Option<Arc<Region>>,
+}
+
+impl Device {
+    #[inline]
+    pub fn kind(self) -> Kind {
+        match self {
+            Self::Cpu => Kind::Pageable,
+            Self::Cuda(gpu) => Kind::Device(gpu),
+        }
+    }
+}
+
+impl Raw {
+    pub const EMPTY: Self = Self { address: 1, len: 0, device: Device::Cpu };
+}
+
+impl From<Span> for Raw {
+    fn from(span: Span) -> Self {
+        Self {
+            address: span.address,
+            len: span.len,
+            device: span.kind.gpu().map_or(Device::Cpu, Device::Cuda),
+        }
+    }
+}
+
+impl Buffer {
+    pub(crate) fn of(block: &Block) -> Self {
+        Self { span: block.span(), region: Some(block.region().clone()) }
+    }
+
+    /// Whether peers on the node can reach all of it.
+    #[inline]
+    pub(crate) fn is_shared(&self) -> bool {
+        self.span.len == 0 || self.region.as_ref().is_some_and(|region| region.fd().is_some())
+    }
+
+    /// Where `part` of it lies in its region.
+    pub(crate) fn place_of(&self, part: Span) -> Place {
+        let place = |region: &Arc<Region>| Place {
+            region: region.id(),
+            offset: (part.address - region.span().address) as u64,
+        };
+        self.region.as_ref().map(place).unwrap_or_default()
+    }
+}
+
+struct DevicePool {
+    pool: Arc<Pool>,
+    shared: bool,
+}
+
+pub struct Memory {
+    pub spec: MemorySpec,
+    pub ledger: Arc<Ledger>,
+    pub observers: Arc<Observers>,
+    pub topology: Arc<Topology>,
+    grants: Arc<dyn Grants>,
+    agent: Arc<dyn Agent>,
+    host_limit: u64,
+    hosts: Vec<(NumaNode, OnceLock<Arc<Pool>>)>,
+    default_node: AtomicU32,
+    devices: [OnceLock<DevicePool>; 64],
+    /// Set once the process is seen to work on a GPU. Until then nothing here starts CUDA.
+    has_gpu: AtomicBool,
+    setup: Mutex<()>,
+}
+
+impl Memory {
+    pub fn new(
+        spec: MemorySpec,
+        host_limit: u64,
+        ledger: Arc<Ledger>,
+        grants: Arc<dyn Grants>,
+        agent: Arc<dyn Agent>,
+    ) -> Self {
+        let topology = Arc::new(Topology::read(Path::new("/")));
+        let node = topology.default_node(None, rustix::thread::sched_getcpu());
+        let mut hosts: Vec<_> = topology.usable().map(|node| (node, OnceLock::new())).collect();
+        if !hosts.iter().any(|(usable, _)| *usable == node) {
+            hosts.push((node, OnceLock::new()));
+        }
+        agent.note(
+            "pinned",
+            if spec.pinned { "no: the rank uses no GPU" } else { "no: memory.pinned is false" },
+            "",
+        );
+        Self {
+            spec,
+            ledger,
+            observers: Arc::default(),
+            topology,
+            grants,
+            agent,
+            host_limit,
+            hosts,
+            default_node: AtomicU32::new(node.0),
+            devices: [const { OnceLock::new() }; 64],
+            has_gpu: AtomicBool::new(false),
+            setup: Mutex::new(()),
+        }
+    }
+
+    /// Finds out what `raw` is, from the pools' map or else from the driver, and counts a wrong claim.
+    #[inline]
+    pub(crate) fn locate(&self, raw: Raw, lane: &LaneSlot) -> Result<Buffer> {
+        let Raw { address, len, device } = raw;
+        if len == 0 {
+            return Ok(Buffer { span: Span { kind: device.kind(), ..Span::EMPTY }, region: None });
+        }
+        let region = Region::containing(address, len);
+        let kind = match &region {
+            Some(region) => region.span().kind,
+            None => {
+                crossdock_cuda::classify(address).inspect(|_| self.look_for_gpu()).unwrap_or(Kind::Pageable)
+            }
+        };
+        if kind.gpu().is_some() != device.kind().gpu().is_some() {
+            lane.count(&lane.mismatches, 1);
+        }
+        let span = Span { address, len, kind };
+        if region.as_ref().is_some_and(|region| region.is_tainted(span)) {
+            return Err(Error::invalid(
+                "this buffer was the output of a failed call, and a stopped rank may still write to it; use a new one",
+            ));
+        }
+        Ok(Buffer { span, region })
+    }
+
+    /// The stream for work that goes from one kind of memory to another, unless both are the host's.
+    ///
+    /// # Safety
+    /// As for [`Stream::new`].
+    #[allow(unsafe_code)]
+    pub unsafe fn stream_for(&self, from: Kind, to: Kind, handle: usize) -> Result<Option<Stream>> {
+        let gpu = match (from.gpu(), to.gpu()) {
+            (None, None) => return Ok(None),
+            (Some(from), Some(to)) if from != to => {
+                return Err(Error::invalid(format!(
+                    "the input is on GPU {from}, but the output is on GPU {to}"
+                )));
+            }
+            (Some(ordinal), _) | (_, Some(ordinal)) => Gpu::get(ordinal)?,
+        };
+        // SAFETY: the caller vouches for the handle.
+        let stream = unsafe { Stream::new(gpu, handle) };
+        if stream.is_capturing()? {
+            return Err(Error::invalid(
+                "the call was made during CUDA graph capture, which is not supported",
+            ));
+        }
+        self.adopt(gpu);
+        Ok(Some(stream))
+    }
+
+    /// Copies within this rank, after the work on `stream`, and waits for the copy.
+    ///
+    /// # Safety
+    /// `from` is readable, `to` is writable, and `stream` is as for [`Stream::new`].
+    #[allow(unsafe_code)]
+    pub unsafe fn copy(&self, to: Raw, from: Raw, stream: usize) -> Result<()> {
+        let lane = Arc::new(self.ledger.take_lane());
+        let (to, from) = (self.locate(to, &lane)?.span, self.locate(from, &lane)?.span);
+        if to.len != from.len || to.overlaps(from) {
+            return Err(Error::invalid(format!(
+                "cannot copy {} bytes to {} bytes, or onto themselves",
+                from.len, to.len
+            )));
+        }
+        let mut copier = Copier::new(lane);
+        copier.time_each = true;
+        // SAFETY: the caller vouches for all three, and the copy ends before this returns.
+        unsafe {
+            copier.stream = self.stream_for(from.kind, to.kind, stream)?;
+            copier.copy(to, from)?;
+        }
+        let ticket = copier.flush()?;
+        copier.stream.map(Stream::synchronize).transpose()?;
+        copier.has_finished(ticket).map(drop)
+    }
+
+    /// Adopts the GPU that the process has begun to use, if it has.
+    pub fn look_for_gpu(&self) {
+        if !self.has_gpu.load(Acquire)
+            && let Some(gpu) = Gpu::in_use().and_then(|ordinal| Gpu::get(ordinal).ok())
+        {
+            self.adopt(gpu);
+        }
+    }
+
+    /// Makes `gpu` the rank's own, unless it has one: host memory moves near it and is pinned.
+    #[inline]
+    pub fn adopt(&self, gpu: &'static Gpu) {
+        if self.has_gpu.load(Acquire) {
+            return;
+        }
+        let _setup = self.setup.lock();
+        if self.has_gpu.load(Acquire) {
+            return;
+        }
+        self.agent.note("gpu", &format!("{} {} at {}", gpu.name, gpu.uuid, gpu.bus_id), "");
+        if let Some(node) = self.topology.node_of_device(&gpu.bus_id) {
+            self.default_node.store(self.topology.default_node(Some(node), 0).0, Release);
+        }
+        if self.spec.pinned {
+            match self.observers.add(Arc::new(Pinning(gpu))) {
+                Ok(()) => {
+                    self.hosts
+                        .iter()
+                        .filter_map(|(_, pool)| pool.get())
+                        .for_each(|pool| pool.gauges().set_kind(Kind::Pinned));
+                    self.agent.note("pinned", "yes", "");
+                }
+                Err(error) => self.agent.note("pinned", &format!("no: {error}"), "NotPinned"),
+            }
+        }
+        self.has_gpu.store(true, Release);
+    }
+
+    /// The pool of `node`, or of the rank's default node.
+    #[inline]
+    pub fn host_pool(&self, node: Option<NumaNode>) -> Result<&Arc<Pool>> {
+        let node = node.unwrap_or_else(|| NumaNode(self.default_node.load(Acquire)));
+        let found = self.hosts.iter().find(|(number, _)| *number == node);
+        let (_, pool) = found.ok_or_else(|| Error::other(format!("NUMA node {node} has no pool")))?;
+        Ok(pool.get_or_init(|| {
+            let (grants, topology) = (self.grants.clone(), self.topology.clone());
+            let source = HostSource { grants, topology, node, policy: self.spec.numa_policy };
+            Pool::new(source, self.observers.clone(), self.spec.debug, self.ledger.take_pool(self.host_limit))
+        }))
+    }
+
+    fn device_pool(&self, gpu: &'static Gpu) -> Result<&DevicePool> {
+        let slot = &self.devices[gpu.ordinal as usize % self.devices.len()];
+        if let Some(pool) = slot.get() {
+            return Ok(pool);
+        }
+        self.adopt(gpu);
+        let _setup = self.setup.lock();
+        if let Some(pool) = slot.get() {
+            return Ok(pool);
+        }
+        let source = DeviceSource::new(gpu, &self.spec)?;
+        let gauges = self.ledger.take_pool(self.spec.device_limit.unwrap_or(gpu.memory()?.1 as u64));
+        gauges.set_kind(if self.spec.managed {
+            Kind::Managed(gpu.ordinal)
+        } else {
+            Kind::Device(gpu.ordinal)
+        });
+        gauges.set_node(self.topology.node_of_device(&gpu.bus_id));
+        let shared = source.is_shared();
+        let pool = Pool::new(source, self.observers.clone(), self.spec.debug, gauges);
+        if self.spec.device_reserve > 0 && !self.spec.debug.passthrough {
+            pool.reserve(self.spec.device_reserve as usize)?;
+        }
+        Ok(slot.get_or_init(|| DevicePool { pool, shared }))
+    }
+
+    /// Whether peers on `gpu` can reach this rank's pool there.
+    pub(crate) fn shares_device_pool(&self, gpu: &'static Gpu) -> Result<bool> {
+        Ok(self.device_pool(gpu)?.shared)
+    }
+
+    /// Host memory on `node`, or on the default node.
+    pub fn allocate_host(&self, len: usize, node: Option<NumaNode>) -> Result<Block> {
+        self.host_pool(node)?.allocate(len, 0).or_else(|error| {
+            // Another node's idle regions count against the same limit.
+            let others: Vec<_> = self.hosts.iter().filter_map(|(_, pool)| pool.get()).collect();
+            others.iter().for_each(|pool| pool.trim());
+            if others.len() > 1 { self.host_pool(node)?.allocate(len, 0) } else { Err(error) }
+        })
+    }
+
+    /// Device memory for use on `stream`. Once freed it waits for the work queued there.
+    pub fn allocate_device(&self, len: usize, stream: Stream) -> Result<Block> {
+        let mut block = self.device_pool(stream.gpu)?.pool.allocate(len, stream.handle())?;
+        block.set_fence(Box::new(StreamFence::new([stream])));
+        Ok(block)
+    }
+
+    fn pools(&self) -> impl Iterator<Item = &Arc<Pool>> {
+        let devices = self.devices.iter().filter_map(|slot| Some(&slot.get()?.pool));
+        self.hosts.iter().filter_map(|(_, pool)| pool.get()).chain(devices)
+    }
+
+    /// Gives back the idle regions of the host pools, or of all.
+    pub fn trim(&self, devices_too: bool) {
+        let hosts = self.hosts.iter().filter(|(_, pool)| pool.get().is_some()).count();
+        self.pools().take(if devices_too { usize::MAX } else { hosts }).for_each(|pool| pool.trim());
+    }
+
+    /// Arrays stay valid; their memory goes back as they are dropped.
+    pub fn close(&self) {
+        self.pools().for_each(|pool| pool.close());
+    }
+}

@@ -1,0 +1,106 @@
+//! One rank's timing of one size.
+//!
+//! A round writes a new pattern, meets the other ranks, times a run of calls one by one, and checks the
+//! last output. With `--touch` on the host, a run is one call.
+
+use std::time::Instant;
+
+use anyhow::{Result, bail, ensure};
+use crossdock::{AllToAll, Communicator, Device, Transport};
+use crossdock_cuda::{Gpu, Plain};
+
+use super::buffer::Buffer;
+use super::{Args, Buffers, pattern};
+
+const LEAST_CALLS: usize = 10;
+const MOST_SAMPLES: usize = 1 << 20;
+
+pub struct Measured {
+    pub calls: usize,
+    pub median_nanos: u64,
+    pub p99_nanos: u64,
+    /// Words, by peer.
+    pub sent: Vec<usize>,
+    pub received: Vec<usize>,
+    pub transports: Vec<Transport>,
+}
+
+/// Queues a small kernel, as a model would before its exchange.
+#[allow(unsafe_code)]
+fn keep_gpu_busy(scratch: &Option<(Plain, &'static Gpu)>) -> Result<()> {
+    if let Some((memory, gpu)) = scratch {
+        // SAFETY: the default stream always exists, and the call that follows waits for the fill.
+        unsafe { crossdock_cuda::Stream::new(gpu, 0).fill(memory.span(), 1)? };
+    }
+    Ok(())
+}
+
+pub fn measure(
+    comm: &Communicator,
+    args: &Args,
+    device: Device,
+    bytes: usize,
+    seconds: f64,
+) -> Result<Measured> {
+    let (me, size) = (comm.rank(), comm.size());
+    let sent = args.splits.of(me, size, bytes / 8);
+    let received: Vec<usize> = (0..size).map(|source| args.splits.of(source, size, bytes / 8)[me]).collect();
+    let mut input = Buffer::new(comm, device, args.buffers == Buffers::Pool, bytes / 8)?;
+    let given = args.buffers == Buffers::Plain;
+    let mut output = Buffer::new(comm, device, false, if given { received.iter().sum() } else { 0 })?;
+    let scratch = match device {
+        Device::Cuda(gpu) if args.touch => Some((Plain::new(Gpu::get(gpu)?, 4096, false)?, Gpu::get(gpu)?)),
+        _ => None,
+    };
+    let run = if args.touch && device == Device::Cpu { 1 } else { ((32 << 20) / bytes).clamp(5, 200) };
+    let options = AllToAll { splits: Some(&sent), ..AllToAll::default() };
+    let (mut samples, mut calls, mut transports, mut started) = (Vec::new(), 0, Vec::new(), Instant::now());
+    for round in 0.. {
+        input.write(comm, |words| pattern::fill(words, me, &sent, round))?;
+        comm.barrier(None)?;
+        // The first round opens links and grows pools, and is not counted.
+        for _ in 0..if round == 0 { run.max(2) } else { run } {
+            if !given {
+                output = Buffer::Heap(Vec::new());
+            }
+            let start = Instant::now();
+            keep_gpu_busy(&scratch)?;
+            let counts = if given {
+                comm.all_to_all_into(input.view()?, output.view_mut()?, options)?
+            } else {
+                let (array, counts) = comm.all_to_all_with(input.view()?, options)?;
+                output = Buffer::Pool(array);
+                counts
+            };
+            if device != Device::Cpu {
+                comm.synchronize(None)?;
+            }
+            let nanos = start.elapsed().as_nanos() as u64;
+            ensure!(counts == received, "rank {me} was told of {counts:?} words, but {received:?} were sent");
+            if round > 0 {
+                samples.extend((calls < MOST_SAMPLES).then_some(nanos));
+                calls += 1;
+            }
+        }
+        if round == 0 {
+            (transports, started) = (comm.last_transports(), Instant::now());
+        }
+        if let Some(source) = output.read(comm, |words| pattern::wrong_source(words, me, &received, round))? {
+            bail!("rank {me} received wrong bytes from rank {source} at size {bytes}");
+        }
+        let more = u8::from(calls < LEAST_CALLS || started.elapsed().as_secs_f64() < seconds);
+        if !comm.all_to_all(&vec![more; size][..], None)?.0.as_slice::<u8>()?.contains(&1) {
+            break;
+        }
+    }
+    samples.sort_unstable();
+    let percentile = |percent: usize| samples[(samples.len() * percent).div_ceil(100) - 1];
+    Ok(Measured {
+        calls,
+        median_nanos: percentile(50),
+        p99_nanos: percentile(99),
+        sent,
+        received,
+        transports,
+    })
+}

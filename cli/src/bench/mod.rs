@@ -1,0 +1,96 @@
+//! `crossdock bench`: times all-to-alls, and checks every byte outside the timed region.
+
+mod buffer;
+mod measure;
+mod pattern;
+mod report;
+
+use anyhow::Result;
+use crossdock::Device;
+use crossdock_core::units::parse_bytes;
+use crossdock_cuda::Gpu;
+use pattern::Splits;
+use report::Report;
+
+#[derive(clap::Args, serde::Serialize)]
+pub struct Args {
+    /// Where the arrays are
+    #[arg(long, default_value = "cpu")]
+    device: Hardware,
+    /// Bytes in each rank's input, rounded down to a multiple of 8
+    #[arg(long, default_value = "256,4Ki,64Ki,1Mi,16Mi", value_delimiter = ',', value_parser = parse_size)]
+    #[serde(skip)]
+    sizes: Vec<usize>,
+    /// Whose memory the arrays are in
+    #[arg(long, default_value = "pool")]
+    buffers: Buffers,
+    /// How each input is shared out
+    #[arg(long, default_value = "uneven")]
+    splits: Splits,
+    /// Write the input before every call and read the output after it; on a GPU, run a kernel before every call
+    #[arg(long)]
+    touch: bool,
+    /// Keep going for at least this long, over all sizes [default: 0.2 for each size]
+    #[arg(long, value_parser = parse_seconds)]
+    #[serde(skip)]
+    seconds: Option<f64>,
+    /// Print one JSON object
+    #[arg(long)]
+    #[serde(skip)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Hardware {
+    Cpu,
+    Cuda,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Buffers {
+    /// Input and output in the pool
+    Pool,
+    /// Input and output in ordinary memory
+    Plain,
+    /// Input in ordinary memory, output from the pool
+    Mixed,
+}
+
+fn parse_size(text: &str) -> Result<usize, String> {
+    match parse_bytes(text)? {
+        ..8 => Err("the least size is 8 bytes".into()),
+        bytes => Ok(bytes as usize / 8 * 8),
+    }
+}
+
+fn parse_seconds(text: &str) -> Result<f64, String> {
+    text.parse()
+        .ok()
+        .filter(|seconds| (0.0..=1e6).contains(seconds))
+        .ok_or_else(|| "give a number from 0 to 1000000".into())
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let comm = crossdock::init()?;
+    let device = match args.device {
+        Hardware::Cpu => Device::Cpu,
+        Hardware::Cuda => Device::Cuda(comm.rank() as u32 % Gpu::count()?.max(1)),
+    };
+    let seconds = args.seconds.map_or(0.2, |seconds| seconds / args.sizes.len() as f64);
+    let mut report = Report::new(&comm, args);
+    for &bytes in &args.sizes {
+        report.progress(bytes);
+        report.add(&comm, bytes, &measure::measure(&comm, args, device, bytes, seconds)?)?;
+    }
+    if !comm.spec().assignments.is_empty() {
+        let bytes = args.sizes.iter().copied().min().unwrap_or(8);
+        let subgroup = comm.subgroup()?;
+        report.add_subgroups(&comm, bytes, &measure::measure(&subgroup, args, device, bytes, 0.0)?)?;
+    }
+    if comm.rank() == 0 {
+        crate::print(&if args.json { serde_json::to_string(&report)? } else { report.to_string() })?;
+    }
+    Ok(())
+}

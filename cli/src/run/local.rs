@@ -1,0 +1,169 @@
+//! A coordinator in this process and an agent process for each pod, all on loopback.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::io::{BufRead, BufReader, Write};
+use std::net::SocketAddr;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Stdio};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use crossdock_coordinator::{Admission, EpochStore, Group, Seat};
+use crossdock_core::Epoch;
+use crossdock_core::spec::GroupSpec;
+use rustix::process::Pid;
+use tonic::transport::server::{Server, TcpIncoming};
+
+use super::children;
+
+/// A socket's whole path must fit in 108 bytes.
+const LONGEST_TMPDIR: usize = 60;
+
+/// The coordinator and its group end together, so there is no later one to keep epochs for.
+struct Unstored;
+
+#[tonic::async_trait]
+impl EpochStore for Unstored {
+    async fn store(&self, _: Epoch) -> Result<(), String> {
+        Ok(())
+    }
+}
+
+/// Other users of the machine can reach loopback, so each agent has a random token.
+struct Tokens(HashMap<String, u32>, Group);
+
+#[tonic::async_trait]
+impl Admission for Tokens {
+    async fn admit(&self, token: &str) -> Result<Seat, tonic::Status> {
+        let &pod = self
+            .0
+            .get(token)
+            .ok_or_else(|| tonic::Status::unauthenticated("the token is not one of this group's"))?;
+        Ok(Seat { group: self.1.clone(), pod, holder: String::new() })
+    }
+}
+
+struct Agent {
+    token: String,
+    metrics: SocketAddr,
+    /// It stops when its standard input closes, as it does even if this process is killed.
+    child: Child,
+}
+
+pub struct LocalGroup {
+    program: Vec<OsString>,
+    coordinator: SocketAddr,
+    agents: Vec<Agent>,
+    directory: tempfile::TempDir,
+}
+
+fn token() -> Result<String> {
+    let bytes: [u8; 16] = ring::rand::generate(&ring::rand::SystemRandom::new())
+        .map_err(|_| anyhow!("no random bytes"))?
+        .expose();
+    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
+}
+
+impl LocalGroup {
+    pub fn start(
+        name: &str,
+        spec: &GroupSpec,
+        metrics_port: Option<u16>,
+        program: &[OsString],
+    ) -> Result<Self> {
+        let port = |pod| metrics_port.map_or(Ok(0), |first| u16::try_from(u32::from(first) + pod));
+        port(spec.pods() - 1).map_err(|_| {
+            anyhow!("--metrics-port leaves no room for {} pods below port 65536", spec.pods())
+        })?;
+        let parent = std::path::absolute(std::env::temp_dir())
+            .ok()
+            .filter(|path| path.as_os_str().len() <= LONGEST_TMPDIR);
+        let parent = parent.unwrap_or("/tmp".into());
+        let directory = tempfile::Builder::new()
+            .prefix("crossdock-")
+            .permissions(std::fs::Permissions::from_mode(0o700))
+            .tempdir_in(&parent);
+        let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into())?.with_nodelay(Some(true));
+        let mut group = Self {
+            program: program.into(),
+            coordinator: incoming.local_addr()?,
+            agents: Vec::new(),
+            directory: directory
+                .with_context(|| format!("cannot make a directory for sockets in {parent:?}; set TMPDIR"))?,
+        };
+        for pod in 0..spec.pods() {
+            group.agents.push(group.spawn(pod, token()?, port(pod)?)?);
+        }
+        (0..spec.pods()).try_for_each(|pod| group.await_agent(pod))?;
+        let tokens = group.agents.iter().map(|agent| agent.token.clone()).zip(0..).collect();
+        let admission = Tokens(tokens, Group::start(name, spec.clone(), Epoch(0), Arc::new(Unstored)));
+        tokio::spawn(
+            Server::builder()
+                .serve_with_incoming(crossdock_coordinator::service(Arc::new(admission)), incoming),
+        );
+        Ok(group)
+    }
+
+    fn socket(&self, pod: u32) -> PathBuf {
+        self.directory.path().join(format!("pod-{pod}.sock"))
+    }
+
+    fn spawn(&self, pod: u32, token: String, metrics_port: u16) -> Result<Agent> {
+        let mut command = children::command(&self.program)?;
+        command
+            .args(["agent", "--supervised", "--pod-ip=127.0.0.1", "--peer-port=0"])
+            .env_remove("CROSSDOCK_CA_FILE");
+        command.args([
+            format!("--coordinator=http://{}", self.coordinator),
+            format!("--metrics-port={metrics_port}"),
+            format!("--pod-name=pod-{pod}"),
+        ]);
+        command.arg("--socket").arg(self.socket(pod)).arg("--shared-dir").arg(self.directory.path());
+        // In a process group of its own, Ctrl-C reaches the ranks and leaves them an agent to report to.
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .process_group(0)
+            .spawn()
+            .context("cannot start an agent")?;
+        // An agent that has failed already is reported by `await_agent`.
+        let _ = child.stdin.as_mut().map(|stdin| writeln!(stdin, "{token}"));
+        Ok(Agent { token, metrics: ([127, 0, 0, 1], metrics_port).into(), child })
+    }
+
+    fn await_agent(&mut self, pod: u32) -> Result<()> {
+        let agent = &mut self.agents[pod as usize];
+        let line = agent.child.stdout.take().and_then(|stdout| BufReader::new(stdout).lines().next()?.ok());
+        agent.metrics = line
+            .and_then(|line| line.parse().ok())
+            .with_context(|| format!("the agent of pod {pod} did not start"))?;
+        Ok(())
+    }
+
+    /// What a rank of `pod` finds in its environment.
+    pub fn variables(&self, pod: u32) -> Vec<(&'static str, OsString)> {
+        let metrics = format!("http://{}/metrics", self.agents[pod as usize].metrics);
+        vec![("CROSSDOCK_SOCKET", self.socket(pod).into()), ("CROSSDOCK_METRICS_URL", metrics.into())]
+    }
+
+    /// If `pid` was an agent, starts it again as a kubelet would a sidecar.
+    pub fn revive(&mut self, pid: Pid) -> Result<()> {
+        let Some(pod) = self.agents.iter().position(|agent| Pid::from_child(&agent.child) == pid) else {
+            return Ok(());
+        };
+        crate::complain(format_args!("the agent of pod {pod} died; starting it again"));
+        self.agents[pod] =
+            self.spawn(pod as u32, self.agents[pod].token.clone(), self.agents[pod].metrics.port())?;
+        self.await_agent(pod as u32)
+    }
+}
+
+impl Drop for LocalGroup {
+    fn drop(&mut self) {
+        // The directory goes next, once nothing can add to it.
+        children::end_all();
+    }
+}

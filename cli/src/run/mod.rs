@@ -1,0 +1,142 @@
+//! `crossdock run`: a whole group on this machine, or one pod's ranks in a cluster.
+
+mod children;
+mod local;
+mod supervise;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail, ensure};
+use crossdock::{Limits, Pod};
+use crossdock_core::spec::{GroupSpec, MAX_SIZE, TransportPolicy};
+use local::LocalGroup;
+use supervise::{Job, RankSetup};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A manifest with a CommunicatorGroup; its pod template is not used
+    #[arg(short, long, conflicts_with = "ranks")]
+    file: Option<PathBuf>,
+    /// Which group, where the file has several
+    #[arg(long, value_name = "NAME", requires = "file")]
+    group: Option<String>,
+    /// The number of ranks, in place of a manifest
+    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_SIZE)))]
+    ranks: Option<u32>,
+    /// Ranks for each agent [default: the manifest's, or 1]
+    #[arg(long, value_name = "K", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_SIZE)))]
+    ranks_per_pod: Option<u32>,
+    /// Anything but auto means: use it or fail [default: the manifest's, or auto]
+    #[arg(long)]
+    transport: Option<Transport>,
+    /// Pod i serves /metrics on this port plus i [default: any free port]
+    #[arg(long, value_name = "P", value_parser = clap::value_parser!(u16).range(1..))]
+    metrics_port: Option<u16>,
+    /// How many times in all to start a failed rank again
+    #[arg(long, value_name = "R", default_value_t = 0)]
+    max_restarts: u32,
+    /// Each rank's program [default: a short benchmark]
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Transport {
+    Auto,
+    Shm,
+    Tcp,
+    Nccl,
+    Rdma,
+}
+
+impl Args {
+    /// The group's name and settings, from the manifest or `-n`, or else `otherwise`; then the overrides.
+    fn group(&self, otherwise: Option<&Pod>) -> Result<(String, GroupSpec)> {
+        let (name, mut spec) = match (&self.file, self.ranks, otherwise) {
+            (Some(file), ..) => {
+                let mut groups = crossdock_crds::read_file(file)?;
+                let names = groups.iter().map(|group| &group.name[..]).collect::<Vec<_>>().join(", ");
+                groups.retain(|group| self.group.as_ref().is_none_or(|name| *name == group.name));
+                match (groups.pop(), groups.len()) {
+                    (Some(group), 0) => (group.name, group.spec),
+                    _ => bail!("{} has the groups {names}; choose one with --group", file.display()),
+                }
+            }
+            (None, size, Some(pod)) => {
+                (pod.group.clone(), GroupSpec { size: size.unwrap_or(pod.spec.size), ..pod.spec.clone() })
+            }
+            (None, Some(size), None) => ("default".into(), GroupSpec::new(1, size)),
+            (None, None, None) => bail!("say which group to run, with -f FILE or -n N"),
+        };
+        spec.ranks_per_pod = self.ranks_per_pod.unwrap_or(spec.ranks_per_pod);
+        let (size, each) = (spec.size, spec.ranks_per_pod);
+        ensure!(size.is_multiple_of(each), "--ranks-per-pod {each} does not divide the group's size, {size}");
+        spec.transport = self.transport.map_or(spec.transport, |transport| match transport {
+            Transport::Auto => TransportPolicy::Auto,
+            Transport::Shm => TransportPolicy::SharedMemory,
+            Transport::Tcp => TransportPolicy::Tcp,
+            Transport::Nccl => TransportPolicy::Nccl,
+            Transport::Rdma => TransportPolicy::Rdma,
+        });
+        Ok((name, spec))
+    }
+}
+
+pub fn run(args: Args, program: &[OsString]) -> Result<u8> {
+    crate::start_logging("warn");
+    crossdock_proto::packet::raise_file_limit();
+    let short_bench =
+        || program.iter().cloned().chain(["bench", "--sizes", "4Ki,1Mi,16Mi"].map(Into::into)).collect();
+    let command = if args.command.is_empty() { short_bench() } else { args.command.clone() };
+    let job = |spec: &GroupSpec, ranks, shared| Job {
+        command: command.clone(),
+        size: spec.size,
+        ranks_per_pod: spec.ranks_per_pod,
+        ranks,
+        shared,
+        restarts_left: args.max_restarts,
+    };
+    if std::env::var_os("CROSSDOCK_SOCKET").is_some_and(|socket| !socket.is_empty()) {
+        let pod = in_pod(&args)?;
+        let ranks =
+            pod.spec.ranks_of(pod.index).map(|rank| RankSetup { rank, variables: Vec::new() }).collect();
+        return crate::runtime()?.block_on(async {
+            supervise::run(job(&pod.spec, ranks, master_in_pod(&pod)), None, supervise::Signals::new()?).await
+        });
+    }
+    let (name, spec) = args.group(None)?;
+    crate::runtime()?.block_on(async {
+        let signals = supervise::Signals::new()?;
+        let mut group = LocalGroup::start(&name, &spec, args.metrics_port, program)?;
+        let ranks = (0..spec.pods()).flat_map(|pod| spec.ranks_of(pod).map(move |rank| (pod, rank)));
+        let ranks = ranks.map(|(pod, rank)| RankSetup { rank, variables: group.variables(pod) }).collect();
+        let port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+        let master = vec![("MASTER_ADDR", "127.0.0.1".into()), ("MASTER_PORT", port.to_string().into())];
+        supervise::run(job(&spec, ranks, master), Some(&mut group), signals).await
+    })
+}
+
+/// In a pod the group is the agent's. Flags may repeat what it is, but cannot change it.
+fn in_pod(args: &Args) -> Result<Pod> {
+    let escape = "to start a group of its own here, unset CROSSDOCK_SOCKET";
+    let pod = Pod::describe(Limits::default()).map_err(|error| anyhow::anyhow!("{error}; {escape}"))?;
+    let shape = |spec: &GroupSpec| (spec.key, spec.size, spec.ranks_per_pod, spec.transport);
+    let (key, size, each, transport) = shape(&pod.spec);
+    ensure!(
+        shape(&args.group(Some(&pod))?.1) == shape(&pod.spec) && args.metrics_port.is_none(),
+        "this pod is in group {} (key {key}, size {size}, ranksPerPod {each}, transport {transport:?}), which flags cannot change; {escape}",
+        pod.group
+    );
+    Ok(pod)
+}
+
+/// torch's rendezvous address, from what the operator set for torchrun.
+fn master_in_pod(pod: &Pod) -> Vec<(&'static str, OsString)> {
+    let value = |name: &str, default: Option<&str>| {
+        std::env::var_os(name).or_else(|| std::env::var_os(format!("PET_{name}"))).or(default.map(Into::into))
+    };
+    let defaults =
+        [("MASTER_ADDR", (pod.spec.pods() == 1).then_some("127.0.0.1")), ("MASTER_PORT", Some("29500"))];
+    defaults.into_iter().filter_map(|(name, default)| Some((name, value(name, default)?))).collect()
+}

@@ -1,0 +1,30 @@
+"""Variable-split all-to-all that never hangs and shows what really happened.
+
+comm = crossdock.init()
+out, recv_splits = comm.all_to_all(x, splits)
+"""
+
+from crossdock._communicator import Communicator, init
+from crossdock._errors import (
+    AbortedError,
+    CancelledError,
+    Error,
+    MismatchError,
+    OutOfMemoryError,
+    PeerLostError,
+    TimeoutError,
+)
+from crossdock._native import __version__
+
+__all__ = [
+    "AbortedError",
+    "CancelledError",
+    "Communicator",
+    "Error",
+    "MismatchError",
+    "OutOfMemoryError",
+    "PeerLostError",
+    "TimeoutError",
+    "__version__",
+    "init",
+]

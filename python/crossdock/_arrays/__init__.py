@@ -1,0 +1,50 @@
+"""Describes each library's arrays to the native half, and wraps its results in the same kind.
+
+No library is imported until one of its arrays turns up.
+"""
+
+import sys
+from typing import Any, Protocol
+
+from crossdock._native import Array, DType
+
+# The memory (an address or a buffer), shape, dtype, GPU or -1, stream, and whatever keeps it alive.
+Operand = tuple[Any, tuple[int, ...], DType, int, int, Any]
+
+
+class Adapter(Protocol):
+    def describe(self, x: Any, /) -> Operand:
+        """An array to be read, copied first if it is not contiguous."""
+
+    def describe_out(self, x: Any, /) -> Operand:
+        """An array to be written in place."""
+
+    def wrap(self, array: Array, like: Any, /) -> Any:
+        """A pool array as the same kind of array as `like`, with its dtype."""
+
+
+class _Adapters(dict[type, Adapter]):
+    def __missing__(self, kind: type) -> Adapter:
+        numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
+        adapter: Adapter
+        if numpy and issubclass(kind, numpy.ndarray | numpy.generic):
+            if issubclass(kind, numpy.ma.MaskedArray):
+                raise TypeError("a masked array would lose its mask; pass its data and its mask apart")
+            from crossdock._arrays import numpy_arrays
+
+            adapter = numpy_arrays
+        elif torch and issubclass(kind, torch.Tensor):
+            from crossdock._arrays import torch_tensors
+
+            adapter = torch_tensors
+        elif hasattr(kind, "__dlpack__"):
+            from crossdock._arrays import dlpack_arrays
+
+            adapter = dlpack_arrays
+        else:
+            raise TypeError(f"expected a NumPy array, a torch tensor or a DLPack array, not {kind.__name__}")
+        self[kind] = adapter
+        return adapter
+
+
+ADAPTERS = _Adapters()

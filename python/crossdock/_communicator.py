@@ -1,0 +1,185 @@
+"""A rank's handle on its group or on a subgroup."""
+
+from __future__ import annotations
+
+import atexit
+import operator
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn, Self, TypeVar
+
+from crossdock import _native
+from crossdock._arrays import ADAPTERS
+from crossdock._errors import Error, MismatchError
+
+ArrayT = TypeVar("ArrayT")
+# A list, tuple, NumPy array or torch tensor of integers.
+Counts = Sequence[int] | Any
+
+_CAPTURING = "the call was made during CUDA graph capture, which is not supported"
+
+# The whole group's communicator for each rank that this process holds, the latest last.
+_worlds: dict[tuple[int, int], Communicator] = {}
+
+
+def init(group_key: int | None = None, timeout: float | None = None, rank: int | None = None) -> Communicator:
+    """Waits for the group to form and returns its communicator. Repeating it returns the same one.
+
+    The caller is the pod's first rank plus LOCAL_RANK, or else `rank`, which lets threads be several ranks.
+    """
+    return _world(_native.init(group_key, timeout, rank))
+
+
+def _world(native: _native.Communicator) -> Communicator:
+    new = Communicator(native)
+    old = _worlds.pop((os.getpid(), new.rank), None)
+    world = _worlds[os.getpid(), new.rank] = old if old is not None and old.epoch == new.epoch else new
+    return world
+
+
+def latest() -> Communicator:
+    """The communicator that `init` or `rejoin` last returned, or a new one."""
+    return next(reversed(_worlds.values())) if _worlds else init()
+
+
+@atexit.register
+def _close_all() -> None:
+    for world in list(_worlds.values()):
+        world.close()
+
+
+def _is_capturing() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+class _Closed:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise Error("the communicator is closed; call init again")
+
+
+class Communicator:
+    """Made by `init`, `subgroup`, `split`, `select` and `rejoin`. Times are in seconds."""
+
+    rank: int
+    """This rank's number in this communicator."""
+    size: int
+    epoch: int
+    """Which formation of the group this communicator belongs to."""
+    members: list[int]
+    """This communicator's ranks in order, numbered as in the whole group."""
+
+    def __init__(self, native: _native.Communicator) -> None:
+        self._native = native
+        self.rank, self.size, self.epoch, self.members = native.identity()
+
+    def __repr__(self) -> str:
+        return f"Communicator(rank={self.rank}, size={self.size}, epoch={self.epoch})"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _refuse(self, op: str, cause: object, timeout: float | None) -> NoReturn:
+        """Takes this rank's turn in the call, so that every rank raises and none is left waiting."""
+        self._native.refuse(op, str(cause).encode(errors="replace").decode() or repr(cause), timeout)
+
+    def all_to_all(
+        self,
+        x: ArrayT,
+        splits: Counts | None = None,
+        *,
+        out: ArrayT | None = None,
+        recv_splits: Counts | None = None,
+        timeout: float | None = None,
+    ) -> tuple[ArrayT, list[int]]:
+        """Sends `splits[j]` rows of `x` to rank j, or an equal share to each.
+
+        Returns the blocks received, in source order, and the rows in each. They are in the start of `out`
+        if that is given, and otherwise in pool memory. `recv_splits`, if given, is checked.
+        """
+        try:
+            adapter = ADAPTERS[type(x)]
+            source = adapter.describe(x)
+            target = None if out is None else ADAPTERS[type(out)].describe_out(out)
+        except Exception as cause:
+            self._refuse("all_to_all", cause, timeout)
+        array, rows = self._native.all_to_all(source, splits, target, recv_splits, timeout)
+        if array is not None:
+            return adapter.wrap(array, x), rows
+        return _first_rows(out, sum(rows)), rows
+
+    def barrier(self, timeout: float | None = None) -> None:
+        """Returns once every rank has called it."""
+        if _is_capturing():
+            self._refuse("barrier", _CAPTURING, timeout)
+        self._native.barrier(timeout)
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Waits until every earlier call is confirmed, or raises what ended the epoch."""
+        self._native.synchronize(timeout)
+
+    def empty(self, shape: int | Counts, dtype: Any, device: Any = "cpu", numa_node: int | None = None) -> Any:
+        """An array from the pool, which peers on the node reach in place: NumPy or torch, as `dtype` is."""
+        torch = sys.modules.get("torch")
+        try:
+            shape = shape if hasattr(shape, "__len__") else [operator.index(shape)]  # type: ignore[arg-type]
+            if torch is not None and isinstance(dtype, torch.dtype):
+                from crossdock._arrays import torch_tensors
+
+                library: Any = torch_tensors
+                gpu, stream = torch_tensors.place(device)
+            else:
+                from crossdock._arrays import numpy_arrays
+
+                if str(device) != "cpu":
+                    raise ValueError(f"a NumPy array cannot be on {device}; pass a torch dtype")
+                library, dtype, gpu, stream = numpy_arrays, sys.modules["numpy"].dtype(dtype), -1, 0
+            element = library.DTYPES[dtype]
+        except (TypeError, ValueError, RuntimeError) as cause:
+            raise MismatchError(f"empty: {cause}", [self.members[self.rank]]) from None
+        return library.wrap_as(self._native.empty(shape, element, gpu, stream, numa_node), dtype)
+
+    def subgroup(self) -> Communicator:
+        """This rank's row of the manifest's `groupAssignments`, in that row's order."""
+        return Communicator(self._native.subgroup())
+
+    def split(self, assignment: Sequence[Counts] | Any, timeout: float | None = None) -> Communicator:
+        """Divides this communicator. Every rank passes the same rows, and gets its own row."""
+        return Communicator(self._native.split(assignment, timeout))
+
+    def select(self, ranks: Counts, name: str = "") -> Communicator:
+        """A subgroup of `ranks`, in that order, which only they ask for.
+
+        The same ranks and `name` give the same subgroup; different names give independent ones.
+        """
+        return Communicator(self._native.select(ranks, name))
+
+    def last_transports(self) -> list[str]:
+        """What carried the block to each rank in the latest call."""
+        return self._native.transports()
+
+    def trim(self) -> None:
+        """Gives the pools' idle regions back to the system."""
+        self._native.trim()
+
+    def abort(self, reason: str = "no reason given") -> None:
+        """Fails every pending and later call of this epoch, on every rank."""
+        self._native.abort(str(reason).encode(errors="replace").decode())
+
+    def rejoin(self, timeout: float | None = None) -> Communicator:
+        """Waits for the next epoch and returns the whole group's communicator. Arrays stay valid."""
+        return _world(self._native.rejoin(timeout))
+
+    def close(self) -> None:
+        """Ends the use of this communicator. For the whole group's, the rank leaves. Arrays stay valid."""
+        native, self._native = self._native, _Closed()  # type: ignore[assignment]
+        if not isinstance(native, _Closed) and native.close():
+            _worlds.pop((os.getpid(), self.rank), None)
+
+
+def _first_rows(out: Any, rows: int) -> Any:
+    return out if rows == out.shape[0] else out[:rows]

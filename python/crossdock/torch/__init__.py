@@ -1,0 +1,5 @@
+"""Crossdock for PyTorch."""
+
+from crossdock.torch._pool import mem_pool
+
+__all__ = ["mem_pool"]

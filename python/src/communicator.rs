@@ -1,0 +1,180 @@
+//! The native half of `crossdock.Communicator`.
+
+use std::time::Duration;
+
+use crossdock::{AllToAll, Device, Error, Init, Op, Placement, Result};
+use pyo3::prelude::*;
+
+use crate::arguments::{self, DType, Operand, counts};
+use crate::array::Array;
+use crate::call::{blocking, raise};
+
+#[pyclass(frozen, module = "crossdock._native")]
+pub struct Communicator(pub crossdock::Communicator);
+
+type Any<'py> = Bound<'py, PyAny>;
+
+/// For an argument of a call that involves no other rank.
+pub fn local<T>(py: Python<'_>, result: Result<T>) -> PyResult<T> {
+    result.map_err(|error| raise(py, error))
+}
+
+#[pyfunction]
+pub fn init(
+    py: Python<'_>,
+    group_key: &Any<'_>,
+    timeout: &Any<'_>,
+    rank: &Any<'_>,
+) -> PyResult<Communicator> {
+    let number = |name: &str, value: &Any<'_>| {
+        local(py, (!value.is_none()).then(|| arguments::integer(|| name.into(), value)).transpose())
+    };
+    let (group_key, rank) = (number("group_key", group_key)?, number("rank", rank)?);
+    blocking(py, local(py, arguments::timeout(timeout))?, |limits| {
+        Init { group_key, rank, limits, ..Init::default() }.join()
+    })
+    .map(Communicator)
+}
+
+impl Communicator {
+    /// An argument of a collective. If it is bad, this rank takes its turn to tell the others.
+    #[inline]
+    pub fn checked<T>(
+        &self,
+        py: Python<'_>,
+        op: Op,
+        timeout: Option<Duration>,
+        argument: Result<T>,
+    ) -> PyResult<T> {
+        argument.or_else(|cause| self.tell(py, op, timeout, cause))
+    }
+
+    #[cold]
+    fn tell<T>(&self, py: Python<'_>, op: Op, timeout: Option<Duration>, cause: Error) -> PyResult<T> {
+        match blocking::<std::convert::Infallible>(py, timeout, |limits| {
+            Err(self.0.refuse(op, cause, limits))
+        })? {}
+    }
+
+    #[inline]
+    pub fn timeout(&self, op: Op, value: &Any<'_>) -> PyResult<Option<Duration>> {
+        self.checked(value.py(), op, None, arguments::timeout(value))
+    }
+}
+
+#[pymethods]
+impl Communicator {
+    /// Rank, size, epoch, and the members as numbered in the whole group.
+    fn identity(&self) -> (usize, usize, u64, Vec<u32>) {
+        (self.0.rank(), self.0.size(), self.0.epoch().0, self.0.members().iter().map(|rank| rank.0).collect())
+    }
+
+    /// Raises, on every rank, what Python found wrong with this rank's arguments.
+    fn refuse(&self, py: Python<'_>, op: &str, cause: String, timeout: &Any<'_>) -> PyResult<()> {
+        let op = Op::ALL.iter().copied().find(|known| known.label() == op).unwrap_or(Op::AllToAll);
+        self.tell(py, op, self.timeout(op, timeout)?, Error::invalid(cause))
+    }
+
+    /// Returns the pool's output unless `out` is given, and the rows from each rank.
+    fn all_to_all(
+        &self,
+        x: &Any<'_>,
+        splits: &Any<'_>,
+        out: &Any<'_>,
+        recv_splits: &Any<'_>,
+        timeout: &Any<'_>,
+    ) -> PyResult<(Option<Array>, Vec<usize>)> {
+        let (py, timeout) = (x.py(), self.timeout(Op::AllToAll, timeout)?);
+        let read = || {
+            Ok((
+                Operand::read(x)?,
+                Operand::read_optional(out)?,
+                counts("splits", splits)?,
+                counts("recv_splits", recv_splits)?,
+            ))
+        };
+        let (x, out, splits, recv_splits) = self.checked(py, Op::AllToAll, timeout, read())?;
+        let views = || Ok((x.view()?, out.as_ref().map(Operand::view_mut).transpose()?));
+        let (x, out) = self.checked(py, Op::AllToAll, timeout, views())?;
+        blocking(py, timeout, |limits| {
+            let options = AllToAll { splits: splits.as_deref(), recv_splits: recv_splits.as_deref(), limits };
+            match out {
+                Some(out) => self.0.all_to_all_into(x, out, options).map(|rows| (None, rows)),
+                None => self.0.all_to_all_with(x, options).map(|(array, rows)| (Some(array.into()), rows)),
+            }
+        })
+    }
+
+    fn barrier(&self, timeout: &Any<'_>) -> PyResult<()> {
+        blocking(timeout.py(), self.timeout(Op::Barrier, timeout)?, |limits| self.0.barrier(limits))
+    }
+
+    fn synchronize(&self, py: Python<'_>, timeout: &Any<'_>) -> PyResult<()> {
+        blocking(py, local(py, arguments::timeout(timeout))?, |limits| self.0.synchronize(limits))
+    }
+
+    fn empty(
+        &self,
+        shape: &Any<'_>,
+        dtype: &DType,
+        device: i64,
+        stream: usize,
+        numa_node: &Any<'_>,
+    ) -> PyResult<Array> {
+        let py = shape.py();
+        let shape = local(py, counts("shape", shape))?.unwrap_or_default();
+        let place = match arguments::device(device) {
+            Device::Cpu if numa_node.is_none() => Placement::default(),
+            Device::Cpu => {
+                Placement::numa_node(local(py, arguments::integer(|| "numa_node".into(), numa_node))?)
+            }
+            // SAFETY: `_torch.py` passes torch's current stream, and torch never destroys its streams.
+            Device::Cuda(gpu) if numa_node.is_none() => unsafe { Placement::stream(gpu, stream) },
+            Device::Cuda(_) => {
+                return Err(raise(py, Error::invalid("numa_node applies only to host memory")));
+            }
+        };
+        blocking(py, None, |_| self.0.empty_on(&shape, &dtype.0, place)).map(Into::into)
+    }
+
+    fn subgroup(&self, py: Python<'_>) -> PyResult<Self> {
+        local(py, self.0.subgroup()).map(Self)
+    }
+
+    fn split(&self, rows: &Any<'_>, timeout: &Any<'_>) -> PyResult<Self> {
+        let (py, timeout) = (rows.py(), self.timeout(Op::Split, timeout)?);
+        let row = |(index, row)| arguments::ranks(&format!("assignment[{index}]"), &row);
+        let read = || {
+            arguments::items("the assignment", rows)?.iter().enumerate().map(row).collect::<Result<Vec<_>>>()
+        };
+        let rows = self.checked(py, Op::Split, timeout, read())?;
+        blocking(py, timeout, |limits| self.0.split(&rows, limits)).map(Self)
+    }
+
+    fn select(&self, ranks: &Any<'_>, name: &str) -> PyResult<Self> {
+        local(ranks.py(), arguments::ranks("ranks", ranks).and_then(|ranks| self.0.select(&ranks, name)))
+            .map(Self)
+    }
+
+    fn transports(&self, py: Python<'_>) -> Vec<&'static str> {
+        py.detach(|| self.0.last_transports()).iter().map(|transport| transport.label()).collect()
+    }
+
+    fn trim(&self, py: Python<'_>) {
+        py.detach(|| self.0.trim());
+    }
+
+    fn abort(&self, py: Python<'_>, reason: &str) -> PyResult<()> {
+        blocking(py, None, |_| self.0.abort(reason))
+    }
+
+    fn rejoin(&self, py: Python<'_>, timeout: &Any<'_>) -> PyResult<Self> {
+        blocking(py, local(py, arguments::timeout(timeout))?, |limits| self.0.rejoin(limits)).map(Self)
+    }
+
+    /// Returns whether the rank has left, as it has unless this is a subgroup.
+    fn close(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.0.close());
+        !self.0.is_subgroup()
+    }
+}
