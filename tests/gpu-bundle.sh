@@ -1,0 +1,29 @@
+#!/bin/bash
+# Runs the GPU tests and benchmark from a bundle. A missing GPU is a failure.
+#   run.sh                  both
+#   run.sh test [ARG...]    the tests; arguments go to pytest
+#   run.sh bench            the benchmark
+#   run.sh exec COMMAND...  anything else, with the wheel installed
+# PYTHON names an interpreter that has the packages in tests/requirements*.txt.
+set -euo pipefail
+cd "$(dirname "$0")"
+python=${PYTHON:-python3}
+site=$(mktemp -d)
+trap 'rm -rf "$site"' EXIT
+"$python" -m pip install --quiet --disable-pip-version-check --root-user-action=ignore --no-index --no-deps --target "$site" ./*.whl
+export PYTHONPATH=$site PATH=$site/bin:$PATH PYTHONUNBUFFERED=1 CROSSDOCK_REQUIRE_GPU=1
+
+tests() { "$python" -m pytest -m gpu "$@"; }
+bench() {
+  for buffers in pool mixed plain; do
+    crossdock run -n 4 -- crossdock bench --device cuda --buffers $buffers --sizes 4Ki,1Mi,64Mi,256Mi
+  done
+}
+
+case ${1:-all} in
+  all) tests; bench ;;
+  test) tests "${@:2}" ;;
+  bench) bench ;;
+  exec) "${@:2}" ;;
+  *) sed -n '2,7s/^# //p' run.sh >&2; exit 2 ;;
+esac

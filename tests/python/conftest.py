@@ -1,0 +1,58 @@
+import functools
+import os
+
+import pytest
+from support import PATHS, Group
+
+
+@functools.cache
+def has_gpu():
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        (pytest.fail if os.environ.get("CROSSDOCK_REQUIRE_GPU") else pytest.skip)("GPU tier: torch finds no GPU")
+
+
+@pytest.fixture(params=[pytest.param(p, marks=[pytest.mark.gpu] * (p.device == "cuda"), id=str(p)) for p in PATHS])
+def path(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Groups that tests take turns with, since importing torch takes seconds. They must be left usable."""
+    groups = {}
+
+    def get(size, path=None):
+        spec = {"transport": path.setting if path else "Auto"}
+        if size == 4:
+            spec |= {"ranksPerPod": 2, "groupAssignments": [[2, 0], [1, 3]]}
+        key = (size, spec["transport"])
+        if key in groups and groups[key].broken:
+            groups.pop(key).close()
+        if key not in groups:
+            # Every test also crosses the point at which a 32-bit sequence number would wrap.
+            groups[key] = Group(size, env={"CROSSDOCK_FIRST_SEQUENCE": str(2**32 - 3)}, **spec)
+        return groups[key]
+
+    yield get
+    for group in groups.values():
+        group.close()
+
+
+@pytest.fixture
+def fresh():
+    """Groups for one test alone."""
+    groups = []
+
+    def start(size, **options):
+        groups.append(Group(size, **options))
+        return groups[-1]
+
+    yield start
+    for group in groups:
+        group.close()

@@ -1,0 +1,19 @@
+"""What the tests share: real groups of processes, and each library's arrays."""
+
+from support.arrays import PATHS, Path
+from support.group import ROOT, Group, command, crossdock_run, manifest
+from support.observe import eventually, metric, raises, status
+
+__all__ = [
+    "PATHS",
+    "ROOT",
+    "Group",
+    "Path",
+    "command",
+    "crossdock_run",
+    "eventually",
+    "manifest",
+    "metric",
+    "raises",
+    "status",
+]

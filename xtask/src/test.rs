@@ -1,0 +1,135 @@
+//! The test tiers. One that this machine cannot run is skipped with the reason; in CI only the GPU's may be.
+
+use std::time::Instant;
+
+use anyhow::{Result, bail, ensure};
+
+use crate::tools::{PTX, Tools, obstacle, run};
+
+struct Tier {
+    name: &'static str,
+    about: &'static str,
+    obstacle: fn(&Tools) -> Option<String>,
+    run: fn(&Tools) -> Result<()>,
+}
+
+const TIERS: &[Tier] = &[
+    Tier { name: "lint-rust", about: "rustfmt and clippy", obstacle: lacks_clippy, run: lint_rust },
+    Tier {
+        name: "lint-python",
+        about: "ruff, mypy, and that the PTX matches its source",
+        obstacle: Tools::lacks_python,
+        run: lint_python,
+    },
+    Tier { name: "rust", about: "unit, property and doc tests", obstacle: |_| None, run: rust },
+    Tier {
+        name: "python",
+        about: "real groups of processes, through the installed wheel",
+        obstacle: Tools::lacks_python,
+        run: python,
+    },
+    Tier {
+        name: "cluster",
+        about: "the chart on a real two-node Kubernetes",
+        obstacle: cannot_host_cluster,
+        run: cluster,
+    },
+    Tier { name: "gpu", about: "the tests that need an NVIDIA GPU", obstacle: lacks_gpu, run: gpu },
+];
+
+fn lacks_clippy(tools: &Tools) -> Option<String> {
+    let lacks = |tool| obstacle(&mut tools.cargo(&format!("{tool} --version")));
+    lacks("fmt").or_else(|| lacks("clippy")).map(|_| "needs `rustup component add rustfmt clippy`".into())
+}
+
+fn cannot_host_cluster(tools: &Tools) -> Option<String> {
+    let own = std::env::var_os("CROSSDOCK_KUBECONFIG").is_none();
+    tools
+        .lacks_python()
+        .or_else(|| own.then(|| obstacle(tools.command("tests/cluster/cluster.sh").arg("check")))?)
+}
+
+fn lacks_gpu(tools: &Tools) -> Option<String> {
+    obstacle(tools.command("nvidia-smi").arg("-L"))
+        .map(|_| "no NVIDIA GPU here; see `cargo xtask gpu-bundle`".into())
+        .or_else(|| tools.lacks_python())
+}
+
+fn lint_rust(tools: &Tools) -> Result<()> {
+    run(&mut tools.cargo("fmt --all --check"))?;
+    run(&mut tools.cargo("clippy --locked --workspace --all-targets --all-features -- -D warnings"))
+}
+
+fn lint_python(tools: &Tools) -> Result<()> {
+    run(tools.python()?.args(["-m", "ruff", "check", "--no-cache", "."]))?;
+    run(tools.python()?.args(["-m", "ruff", "format", "--no-cache", "--check", "."]))?;
+    run(tools.python()?.args(["-m", "mypy", "--cache-dir"]).arg(tools.cache.join("mypy")))?;
+    ensure!(
+        tools.compile_kernels()? == std::fs::read(tools.root.join(PTX))?,
+        "{PTX} is stale; run `cargo xtask kernels`"
+    );
+    Ok(())
+}
+
+fn rust(tools: &Tools) -> Result<()> {
+    run(&mut tools.cargo("test --locked --workspace --all-features --exclude xtask"))
+}
+
+fn python(tools: &Tools) -> Result<()> {
+    tools.install_package()?;
+    run(tools.python()?.args(["-m", "pytest", "-q", "-m", "not gpu", "tests/python"]))
+}
+
+fn cluster(tools: &Tools) -> Result<()> {
+    tools.build_binaries()?;
+    run(tools.python()?.args(["-m", "pytest", "-q", "tests/cluster"]))
+}
+
+fn gpu(tools: &Tools) -> Result<()> {
+    tools.install_package()?;
+    run(tools.python()?.args(["-m", "pip", "install", "--quiet", "-r", "tests/requirements-gpu.txt"]))?;
+    run(tools.python()?.env("CROSSDOCK_REQUIRE_GPU", "1").args([
+        "-m",
+        "pytest",
+        "-q",
+        "-m",
+        "gpu",
+        "tests/python",
+    ]))
+}
+
+pub fn run_tiers(tools: &Tools, names: &[String]) -> Result<()> {
+    let list = || {
+        TIERS.iter().map(|tier| format!("  {:<12} {}", tier.name, tier.about)).collect::<Vec<_>>().join("\n")
+    };
+    match names.iter().find(|name| TIERS.iter().all(|tier| tier.name != *name)) {
+        Some(name) if name == "--list" => {
+            println!("{}", list());
+            return Ok(());
+        }
+        Some(name) => bail!("there is no tier {name:?}; the tiers are:\n{}", list()),
+        None => {}
+    }
+    let in_ci = std::env::var("CI").is_ok_and(|value| value == "true");
+    let (mut lines, mut failed) = (Vec::new(), 0);
+    for tier in TIERS.iter().filter(|tier| names.is_empty() || names.iter().any(|name| name == tier.name)) {
+        eprintln!("== {}: {}", tier.name, tier.about);
+        let started = Instant::now();
+        let outcome = match (tier.obstacle)(tools) {
+            Some(reason) if in_ci && tier.name != "gpu" => {
+                Err(anyhow::anyhow!("it may not be skipped in CI: {reason}"))
+            }
+            Some(reason) => Ok(format!("skipped: {reason}")),
+            None => (tier.run)(tools).map(|()| format!("passed in {} s", started.elapsed().as_secs())),
+        };
+        failed += usize::from(outcome.is_err());
+        lines.push(format!(
+            "{:<12} {}",
+            tier.name,
+            outcome.unwrap_or_else(|error| format!("FAILED: {error:#}"))
+        ));
+    }
+    println!("\n{}", lines.join("\n"));
+    ensure!(failed == 0, "{failed} of {} tiers failed", lines.len());
+    Ok(())
+}
