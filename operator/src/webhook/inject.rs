@@ -57,6 +57,10 @@ impl Injection<'_> {
         }
         // First to start and last to stop, so that every other container can use it.
         list(spec, "initContainers").insert(0, agent);
+        // On the node's network, the default policy means the node's DNS, which lacks the coordinator's name.
+        if spec["hostNetwork"] == true && spec["dnsPolicy"] == "ClusterFirst" {
+            spec["dnsPolicy"] = json!("ClusterFirstWithHostNet");
+        }
         for volume in self.volumes(needs_shm) {
             put(spec, "volumes", volume);
         }
@@ -219,6 +223,15 @@ mod tests {
         let (agent, limits) = (&spec["initContainers"][0], json!({"cpu": "500m", "memory": "512Mi"}));
         assert_eq!(agent["resources"], json!({"requests": limits, "limits": limits}));
         assert_eq!(agent["securityContext"]["runAsUser"], 65532);
+    }
+
+    #[test]
+    fn a_pod_on_its_nodes_network_keeps_the_clusters_dns() {
+        let policy = |host: bool, policy: &str| {
+            injected(json!({"containers": [], "hostNetwork": host, "dnsPolicy": policy}))["dnsPolicy"].take()
+        };
+        assert_eq!(policy(true, "ClusterFirst"), "ClusterFirstWithHostNet");
+        assert_eq!([policy(false, "ClusterFirst"), policy(true, "None")], ["ClusterFirst", "None"]);
     }
 
     #[test]

@@ -8,6 +8,8 @@ use super::inject::{Injection, items};
 pub const SOCKET_VOLUME: &str = "crossdock-socket";
 pub const SOCKET_DIR: &str = "/run/crossdock";
 pub const SOCKET: &str = "/run/crossdock/agent.sock";
+/// The sibling of [`SOCKET`] that the client library connects to.
+const RANK_SOCKET: &str = "/run/crossdock/agent.sock.rank";
 pub const IDENTITY_VOLUME: &str = "crossdock-identity";
 const IDENTITY_DIR: &str = "/run/crossdock-identity";
 pub const NODE_VOLUME: &str = "crossdock-node";
@@ -70,7 +72,7 @@ pub fn container(injection: &Injection, spec: &Value) -> Value {
         "securityContext": security,
         // Not over the network: a mesh may already send that to a proxy which starts after this probe.
         "startupProbe": {
-            "exec": {"command": ["test", "-S", SOCKET]},
+            "exec": {"command": ["test", "-S", RANK_SOCKET]},
             "periodSeconds": 1, "timeoutSeconds": 5, "failureThreshold": 120,
         },
         "livenessProbe": {

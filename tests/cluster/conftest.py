@@ -1,0 +1,53 @@
+"""Starts the cluster if need be, installs the chart, and gives each test a namespace."""
+
+import secrets
+from collections.abc import Callable, Iterator
+
+import pytest
+from kubectl import KUBECONFIG, RELEASE, Namespace, Refused, cluster, helm, install, system
+
+
+@pytest.fixture(scope="session", autouse=True)
+def chart() -> Iterator[None]:
+    with cluster():
+        install()
+        yield
+        if KUBECONFIG:
+            helm("uninstall", RELEASE, "--ignore-not-found")
+
+
+@pytest.fixture
+def namespaces(request: pytest.FixtureRequest) -> Iterator[Callable[..., Namespace]]:
+    made: list[Namespace] = []
+    failures = request.session.testsfailed
+
+    def make(security: str = "restricted") -> Namespace:
+        made.append(Namespace(f"crossdock-test-{secrets.token_hex(4)}").ensure(security))
+        return made[-1]
+
+    yield make
+    for namespace in made:
+        if request.session.testsfailed > failures:
+            show(namespace)
+        # The namespace's own controller takes seconds to start, while ranks would go on using the cores.
+        namespace("delete", "cg,jobs,statefulsets,pods", "--all", "--wait=false")
+        namespace.remove()
+
+
+@pytest.fixture
+def ns(namespaces: Callable[..., Namespace]) -> Namespace:
+    """A namespace that enforces Pod Security `restricted`."""
+    return namespaces()
+
+
+def show(namespace: Namespace) -> None:
+    logs = ["logs", "--all-containers", "--prefix", "--tail=25", "--ignore-errors", "-l"]
+    for where, command in [
+        (namespace, ["get", "cg,pods,events", "-o", "wide"]),
+        (namespace, [*logs, "crossdock.dev/group"]),
+        (system, [*logs, "crossdock.dev/operator"]),
+    ]:
+        try:
+            print(where(*command))
+        except Refused as error:
+            print(error)

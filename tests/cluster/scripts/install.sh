@@ -1,0 +1,19 @@
+#!/bin/bash
+# Installs the cluster's tools, if any is missing. Starts no server.
+. "$(dirname "$0")/lib.sh"
+missing=()
+for package in iproute2 iptables conntrack procps openssl containerd runc containernetworking-plugins buildah debootstrap; do
+  [ "$(dpkg-query -W -f '${db:Status-Status}' $package 2>/dev/null)" = installed ] || missing+=("$package")
+done
+if ((${#missing[@]})); then
+  say "installing ${missing[*]}"
+  export DEBIAN_FRONTEND=noninteractive
+  apt-get -qq update
+  apt-get -qq -o DPkg::Lock::Timeout=300 install -y --no-install-recommends --no-remove "${missing[@]}"
+fi
+if [ ! -x "$TOOLS/bin/kubelet" ]; then
+  say "installing Kubernetes into $TOOLS"
+  micromamba create -q -y -p "$TOOLS" -c conda-forge --override-channels \
+    kubernetes-server=1.34.3 kubernetes-node=1.34.3 kubernetes-client=1.34.3 kubernetes-helm=4.2.0 \
+    etcd=3.4.16 coredns=1.8.4
+fi
