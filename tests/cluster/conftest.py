@@ -2,9 +2,17 @@
 
 import secrets
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import pytest
 from kubectl import KUBECONFIG, RELEASE, Namespace, Refused, cluster, helm, install, system
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    # The first test's set-up may install Kubernetes, which the limit for one test must not count.
+    for item in items:
+        if item.path.parent == Path(__file__).parent:
+            item.add_marker(pytest.mark.timeout(300, func_only=True))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -103,7 +103,7 @@ def test_a_bare_torchrun_finds_its_peers(namespaces):
         "securityContext": {"runAsUser": 0},
     }
     volumes = [{"name": name, "hostPath": {"path": str(path)}} for name, path in borrowed.items()]
-    script = 'echo "$1" >/tmp/train.py && exec "$0" -m torch.distributed.run /tmp/train.py'
+    script = 'printf %s "$1" >/tmp/train.py && exec "$0" -m torch.distributed.run /tmp/train.py'
     command = ["sh", "-c", script, str(Path(sys.executable).resolve()), TRAIN]
     pods = pod_spec(command, container, volumes=volumes, affinity=APART, securityContext={})
     ns.apply(group(pods=pods, size=4, ranksPerPod=2, maxRestarts=0))
