@@ -32,6 +32,8 @@ pub struct Machine {
     /// When an agent first reported an epoch that an earlier coordinator formed.
     adopted: Option<Duration>,
     last_tick: Option<Duration>,
+    /// When this coordinator last seemed frozen or cut off. No silence before that is held against a pod.
+    away: Duration,
     closed: bool,
 }
 
@@ -40,7 +42,16 @@ impl Machine {
     pub fn new(spec: GroupSpec, epoch: Epoch) -> Self {
         let pods = (0..spec.pods()).map(|_| Pod::default()).collect();
         let view = View { epoch, ..View::default() };
-        Self { spec, pods, view, joining: 0, adopted: None, last_tick: None, closed: false }
+        Self {
+            spec,
+            pods,
+            view,
+            joining: 0,
+            adopted: None,
+            last_tick: None,
+            away: Duration::ZERO,
+            closed: false,
+        }
     }
 
     pub fn view(&self) -> &View {
@@ -160,19 +171,19 @@ impl Machine {
         // A loss must be known within the timeout, and the next look may come too late for that.
         let patience = self.spec.heartbeat_timeout.saturating_sub(self.tick_interval());
         let slept = self.last_tick.replace(now).is_some_and(|last| now.saturating_sub(last) > patience / 2);
-        let is_silent = |pod: &Pod| now.saturating_sub(pod.heard) >= patience;
         let members = || self.pods.iter().filter(|pod| pod.member.is_some());
         // Where no member is heard, it is likelier that this coordinator is the one cut off.
         let deaf =
             members().next().is_some() && members().all(|pod| now.saturating_sub(pod.heard) >= patience / 2);
-        if slept || (deaf && members().any(is_silent)) {
-            self.pods.iter_mut().for_each(|pod| pod.heard = now);
-            return;
+        if slept || deaf {
+            self.away = now;
         }
-        let overdue = self.adopted.is_some_and(|at| now.saturating_sub(at) > patience * ADOPTION_PATIENCE);
+        let away = self.away;
+        let since = |time: Duration| now.saturating_sub(time.max(away));
+        let overdue = self.adopted.is_some_and(|at| since(at) > patience * ADOPTION_PATIENCE);
         for index in 0..self.spec.pods() {
             let pod = &self.pods[index as usize];
-            if pod.report.is_some() && is_silent(pod) {
+            if pod.report.is_some() && since(pod.heard) >= patience {
                 self.lose(index, &format!("its agent has been silent for {:?}", self.spec.heartbeat_timeout));
             } else if self.adopted.is_some() && pod.member.is_none() && (overdue || pod.report.is_some()) {
                 // It went while no coordinator watched, perhaps with its work done.
