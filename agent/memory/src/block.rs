@@ -49,7 +49,7 @@ impl Block {
     #[inline]
     pub fn truncate(&mut self, len: usize) {
         if len < self.len {
-            self.pool.shrink(self.handle, self.span(), len);
+            self.pool.shrink(self, len);
             self.len = len;
         }
     }
@@ -69,11 +69,12 @@ impl Block {
         if std::mem::replace(&mut self.freed, true) {
             return Ok(());
         }
-        self.pool.free(
-            Lease { handle: self.handle, id: self.id, span: self.span() },
-            &self.region,
-            self.fence.take(),
-        )
+        self.pool.free(self.lease(), &self.region, self.fence.take())
+    }
+
+    #[inline]
+    pub(crate) fn lease(&self) -> Lease {
+        Lease { handle: self.handle, id: self.id, span: self.span() }
     }
 }
 

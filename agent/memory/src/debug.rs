@@ -42,7 +42,7 @@ impl Checks<'_> {
         }
     }
 
-    pub fn guard(&self, span: Span) -> Result<()> {
+    fn guard(&self, span: Span) -> Result<()> {
         // SAFETY: with guards on, the block's extent includes both margins.
         guards(span)
             .iter()
@@ -61,9 +61,18 @@ impl Checks<'_> {
         self.poison(lease.span)
     }
 
+    /// Moves the guards to the new end, after a look at the old ones.
+    pub fn truncated(&self, lease: &Lease, len: usize) -> Result<()> {
+        self.inspect(lease).and(self.guard(lease.span.part(0, len)))
+    }
+
     pub fn freed(&self, lease: &Lease) -> Result<()> {
         self.record("free", lease);
         self.poison(lease.span)?;
+        self.inspect(lease)
+    }
+
+    fn inspect(&self, lease: &Lease) -> Result<()> {
         for (place, at) in guards(lease.span).into_iter().filter(|_| self.modes.guard) {
             let mut bytes = [0; ALIGN];
             // SAFETY: as in `guard`.

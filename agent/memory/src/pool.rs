@@ -70,6 +70,13 @@ struct Parked {
     fence: Option<Box<dyn Fence>>,
 }
 
+/// Looks at the whole extent, which a truncated block's span no longer covers.
+#[inline]
+fn is_tainted(fit: &BestFit, region: &Region, handle: Handle) -> bool {
+    let (_, offset, len) = fit.get(handle);
+    region.is_tainted(region.span().part(offset, len))
+}
+
 struct Slot {
     region: Arc<Region>,
     first: Handle,
@@ -182,7 +189,7 @@ impl Pool {
         }
         let block = self.take_or_grow(len, stream)?;
         if self.debugging {
-            self.checks().allocated(&Lease { handle: block.handle, id: block.id, span: block.span() })?;
+            self.checks().allocated(&block.lease())?;
         }
         Ok(block)
     }
@@ -273,17 +280,21 @@ impl Pool {
         }
     }
 
-    pub(crate) fn shrink(&self, handle: Handle, span: Span, len: usize) {
+    pub(crate) fn shrink(&self, block: &Block, len: usize) {
         if self.debugging {
-            if let Err(fault) = self.checks().guard(span.part(0, len)) {
+            if let Err(fault) = self.checks().truncated(&block.lease(), len) {
                 self.remember(fault);
             }
             return;
         }
+        // Something may still write the rest, so it goes back only with the block.
+        if block.fence.is_some() || block.region.is_tainted(block.span()) {
+            return;
+        }
         let mut state = self.state.lock();
         let extent = len.max(1).next_multiple_of(ALIGN);
-        state.in_use -= state.fit.get(handle).2 - extent;
-        state.fit.shrink(handle, extent);
+        state.in_use -= state.fit.get(block.handle).2 - extent;
+        state.fit.shrink(block.handle, extent);
         self.publish(&state);
     }
 
@@ -303,7 +314,7 @@ impl Pool {
         let checked = if self.debugging && fence.is_none() { self.checks().freed(&lease) } else { Ok(()) };
         let mut state = self.state.lock();
         state.in_use -= state.fit.get(lease.handle).2;
-        if fence.is_some() || region.is_tainted(lease.span) {
+        if fence.is_some() || is_tainted(&state.fit, region, lease.handle) {
             state.parked.push(Parked { lease, region: region.clone(), fence });
         } else {
             state.fit.free(lease.handle);
@@ -322,7 +333,7 @@ impl Pool {
         let State { parked, fit, fault, .. } = state;
         let mut reused = None;
         parked.retain_mut(|Parked { lease, region, fence }| {
-            if region.is_tainted(lease.span) {
+            if is_tainted(fit, region, lease.handle) {
                 return true;
             }
             let Some(fence) = fence else {
