@@ -1,0 +1,182 @@
+# promtool test rules dashboards/alerts.test.yaml
+# Each test has a group that must alert, and near misses that must not. Samples are a minute apart.
+rule_files: [alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - name: a group that does not form
+    interval: 1m
+    input_series:
+      - {series: 'crossdock_rank_state{namespace="ml",group="stuck",rank="0",state="joining"}', values: 1x20}
+      - {series: 'crossdock_rank_state{namespace="ml",group="stuck",rank="1",state="joining"}', values: 0x20}
+      - {series: 'crossdock_rank_state{namespace="ml",group="slow",rank="0",state="joining"}', values: 1x10 0x10}
+      - {series: 'crossdock_rank_state{namespace="ml",group="slow",rank="0",state="active"}', values: 0x10 1x10}
+    alert_rule_test:
+      - {alertname: CrossdockGroupNotForming, eval_time: 14m}
+      - alertname: CrossdockGroupNotForming
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, group: stuck}
+            exp_annotations: {summary: Group ml/stuck has not formed for 15 minutes.}
+
+  - name: a stall is judged by the group's own stallWarning
+    interval: 1m
+    input_series:
+      - {series: 'crossdock_call_age_seconds{namespace="ml",group="g",rank="0"}', values: 10+60x3 0}
+      - {series: 'crossdock_call_age_seconds{namespace="ml",group="g",rank="1"}', values: 5+60x3 0}
+      - {series: 'crossdock_stall_warning_seconds{namespace="ml",group="g",rank="0"}', values: 60x4}
+      - {series: 'crossdock_stall_warning_seconds{namespace="ml",group="g",rank="1"}', values: 60x4}
+      - {series: 'crossdock_call_age_seconds{namespace="ml",group="patient",rank="0"}', values: 10+60x4}
+      - {series: 'crossdock_stall_warning_seconds{namespace="ml",group="patient",rank="0"}', values: 600x4}
+    alert_rule_test:
+      - {alertname: CrossdockCallStalled, eval_time: 1m}
+      - alertname: CrossdockCallStalled
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: ml, group: g}
+            exp_annotations: {summary: A call in group ml/g has lasted 2m 10s.}
+      - {alertname: CrossdockCallStalled, eval_time: 4m}
+
+  - name: a dead rank is named, and a lost pod is noticed by its peers
+    interval: 1m
+    input_series:
+      - {series: 'crossdock_rank_state{namespace="ml",group="crash",rank="3",state="died"}', values: 0 0 1 0x10}
+      - {series: 'crossdock_collective_errors_total{namespace="ml",group="crash",rank="0",kind="peer_lost"}', values: 0 0 1x10}
+      - {series: 'crossdock_collective_errors_total{namespace="ml",group="evicted",rank="0",kind="peer_lost"}', values: 0 0 1x10}
+      - {series: 'crossdock_collective_errors_total{namespace="ml",group="evicted",rank="1",kind="peer_lost"}', values: 0 0 1x10}
+      - {series: 'crossdock_rank_state{namespace="ml",group="done",rank="0",state="left"}', values: 0 0 1x10}
+      - {series: 'crossdock_collective_errors_total{namespace="ml",group="done",rank="0",kind="mismatch"}', values: 0 0 1x10}
+    alert_rule_test:
+      - {alertname: CrossdockRankLost, eval_time: 1m}
+      - alertname: CrossdockRankLost
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: ml, group: crash, rank: "3"}
+            exp_annotations: {summary: Group ml/crash lost rank 3.}
+          - exp_labels: {severity: critical, namespace: ml, group: evicted}
+            exp_annotations: {summary: Group ml/evicted lost a rank.}
+      - {alertname: CrossdockRankLost, eval_time: 10m}
+
+  - name: the straggler waits least among those it exchanges with
+    interval: 1m
+    input_series:
+      # Subgroups [0, 1], [2, 3] and [4, 5]. Ranks 1 and 3 are late; 4 and 5 wait as little, but delay no one.
+      - {series: 'crossdock_collective_wait_seconds_total{namespace="ml",group="g",rank="0",op="all_to_all"}', values: 0+33x25}
+      - {series: 'crossdock_collective_wait_seconds_total{namespace="ml",group="g",rank="1",op="all_to_all"}', values: 0+3x25}
+      - {series: 'crossdock_collective_wait_seconds_total{namespace="ml",group="g",rank="2",op="all_to_all"}', values: 0+48x25}
+      - {series: 'crossdock_collective_wait_seconds_total{namespace="ml",group="g",rank="3",op="all_to_all"}', values: 0+3x25}
+      - {series: 'crossdock_collective_wait_seconds_total{namespace="ml",group="g",rank="4",op="all_to_all"}', values: 0+3x25}
+      - {series: 'crossdock_collective_wait_seconds_total{namespace="ml",group="g",rank="5",op="all_to_all"}', values: 0+9x25}
+      - {series: 'crossdock_collective_wait_seconds_total{namespace="ml",group="g",rank="5",op="recv"}', values: 0+45x25}
+      - {series: 'crossdock_sent_bytes_total{namespace="ml",group="g",rank="0",peer="1",transport="tcp"}', values: 0+9x25}
+      - {series: 'crossdock_sent_bytes_total{namespace="ml",group="g",rank="1",peer="0",transport="tcp"}', values: 0+9x25}
+      - {series: 'crossdock_sent_bytes_total{namespace="ml",group="g",rank="1",peer="1",transport="self"}', values: 0+9x25}
+      - {series: 'crossdock_sent_bytes_total{namespace="ml",group="g",rank="2",peer="3",transport="tcp"}', values: 0+9x25}
+      - {series: 'crossdock_sent_bytes_total{namespace="ml",group="g",rank="3",peer="2",transport="tcp"}', values: 0+9x25}
+      - {series: 'crossdock_sent_bytes_total{namespace="ml",group="g",rank="4",peer="5",transport="tcp"}', values: 0+9x25}
+      - {series: 'crossdock_sent_bytes_total{namespace="ml",group="g",rank="5",peer="4",transport="tcp"}', values: 0+9x25}
+      # Sent at the start only.
+      - {series: 'crossdock_sent_bytes_total{namespace="ml",group="g",rank="4",peer="2",transport="tcp"}', values: 9x25}
+    alert_rule_test:
+      - {alertname: CrossdockPersistentStraggler, eval_time: 15m}
+      - alertname: CrossdockPersistentStraggler
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, group: g, rank: "1"}
+            exp_annotations: {summary: Rank 1 of group ml/g keeps its peers waiting for 50% of their time.}
+          - exp_labels: {severity: warning, namespace: ml, group: g, rank: "3"}
+            exp_annotations: {summary: Rank 3 of group ml/g keeps its peers waiting for 75% of their time.}
+
+  - name: in a large group the straggler is compared with all ranks that make calls
+    interval: 1m
+    input_series:
+      - {series: 'crossdock_collective_wait_seconds_total{namespace="ml",group="g",rank="0",op="all_to_all"}', values: 0+33x25}
+      - {series: 'crossdock_collective_wait_seconds_total{namespace="ml",group="g",rank="1",op="all_to_all"}', values: 0+36x25}
+      - {series: 'crossdock_collective_wait_seconds_total{namespace="ml",group="g",rank="99",op="all_to_all"}', values: 0+3x25}
+      - {series: 'crossdock_collective_wait_seconds_total{namespace="ml",group="g",rank="2",op="all_to_all"}', values: 7x25}
+      - {series: 'crossdock_sent_bytes_total{namespace="ml",group="g",rank="99",peer="other_node",transport="tcp"}', values: 0+9x25}
+      # The same name in another namespace is another group.
+      - {series: 'crossdock_collective_wait_seconds_total{namespace="dev",group="g",rank="0",op="all_to_all"}', values: 0+1x25}
+    alert_rule_test:
+      - alertname: CrossdockPersistentStraggler
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, group: g, rank: "99"}
+            exp_annotations: {summary: Rank 99 of group ml/g keeps its peers waiting for 50% of their time.}
+
+  - name: a fallback counts while its rank is active
+    interval: 1m
+    input_series:
+      - {series: 'crossdock_fallback{namespace="ml",group="g",rank="0",reason="NotPinned"}', values: 1x6}
+      - {series: 'crossdock_fallback{namespace="ml",group="g",rank="1",reason="NotPinned"}', values: 1x6}
+      - {series: 'crossdock_fallback{namespace="ml",group="g",rank="2",reason="NotPinned"}', values: 1x6}
+      - {series: 'crossdock_rank_state{namespace="ml",group="g",rank="0",state="active"}', values: 1x6}
+      - {series: 'crossdock_rank_state{namespace="ml",group="g",rank="1",state="active"}', values: 1x6}
+      - {series: 'crossdock_rank_state{namespace="ml",group="g",rank="2",state="active"}', values: 0x6}
+    alert_rule_test:
+      - {alertname: CrossdockTransportFallback, eval_time: 4m}
+      - alertname: CrossdockTransportFallback
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, group: g, reason: NotPinned}
+            exp_annotations: {summary: "Group ml/g takes a slow path on 2 of its ranks: NotPinned."}
+
+  - name: a mismatch is seen even if it came before the first scrape
+    interval: 1m
+    input_series:
+      - {series: 'crossdock_copy_direction_mismatches_total{namespace="ml",group="later",rank="0"}', values: 0 0 4x10}
+      - {series: 'crossdock_copy_direction_mismatches_total{namespace="ml",group="at-once",rank="0"}', values: _ _ 1x10}
+      - {series: 'crossdock_copy_direction_mismatches_total{namespace="ml",group="never",rank="0"}', values: 0x12}
+    alert_rule_test:
+      - {alertname: CrossdockDirectionMismatch, eval_time: 1m}
+      - alertname: CrossdockDirectionMismatch
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, group: later}
+            exp_annotations: {summary: Group ml/later was given buffers that are not on the device that they claim.}
+          - exp_labels: {severity: warning, namespace: ml, group: at-once}
+            exp_annotations: {summary: Group ml/at-once was given buffers that are not on the device that they claim.}
+      - {alertname: CrossdockDirectionMismatch, eval_time: 10m}
+
+  - name: the host limit is a pod's and the device limit a rank's
+    interval: 1m
+    input_series:
+      - {series: 'crossdock_pool_bytes{namespace="ml",group="g",pod="a",rank="0",memory="host",numa_node="0",state="in_use"}', values: 50x6}
+      - {series: 'crossdock_pool_bytes{namespace="ml",group="g",pod="a",rank="1",memory="pinned",numa_node="1",state="in_use"}', values: 45x6}
+      - {series: 'crossdock_pool_limit_bytes{namespace="ml",group="g",pod="a",rank="0",memory="host",numa_node="0"}', values: 100x6}
+      - {series: 'crossdock_pool_limit_bytes{namespace="ml",group="g",pod="a",rank="1",memory="pinned",numa_node="1"}', values: 100x6}
+      - {series: 'crossdock_pool_bytes{namespace="ml",group="g",pod="a",rank="0",memory="device",numa_node="0",state="in_use"}', values: 600x6}
+      - {series: 'crossdock_pool_bytes{namespace="ml",group="g",pod="a",rank="1",memory="device",numa_node="1",state="in_use"}', values: 920x6}
+      - {series: 'crossdock_pool_limit_bytes{namespace="ml",group="g",pod="a",rank="0",memory="device",numa_node="0"}', values: 1000x6}
+      - {series: 'crossdock_pool_limit_bytes{namespace="ml",group="g",pod="a",rank="1",memory="device",numa_node="1"}', values: 1000x6}
+      # Reserved memory that is free can be given back.
+      - {series: 'crossdock_pool_bytes{namespace="ml",group="g",pod="b",rank="2",memory="host",numa_node="0",state="reserved"}', values: 100x6}
+      - {series: 'crossdock_pool_bytes{namespace="ml",group="g",pod="b",rank="2",memory="host",numa_node="0",state="in_use"}', values: 10x6}
+      - {series: 'crossdock_pool_limit_bytes{namespace="ml",group="g",pod="b",rank="2",memory="host",numa_node="0"}', values: 100x6}
+    alert_rule_test:
+      - {alertname: CrossdockPoolNearlyFull, eval_time: 4m}
+      - alertname: CrossdockPoolNearlyFull
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, group: g, pod: a}
+            exp_annotations: {summary: "In group ml/g, pod a uses 95% of its hostLimit."}
+          - exp_labels: {severity: warning, namespace: ml, group: g, rank: "1"}
+            exp_annotations: {summary: "In group ml/g, rank 1 uses 92% of its deviceLimit."}
+
+  - name: only placement that was asked for and missed
+    interval: 1m
+    input_series:
+      - {series: 'crossdock_pool_placement{namespace="ml",group="g",rank="0",outcome="unknown"}', values: 1x6}
+      - {series: 'crossdock_pool_placement{namespace="ml",group="g",rank="1",outcome="first_touch"}', values: 1x6}
+      - {series: 'crossdock_pool_placement{namespace="ml",group="g",rank="2",outcome="unknown"}', values: 1x6}
+      - {series: 'crossdock_pool_placement{namespace="ml",group="off",rank="0",outcome="disabled"}', values: 1x6}
+      - {series: 'crossdock_rank_state{namespace="ml",group="g",rank="0",state="active"}', values: 1x6}
+      - {series: 'crossdock_rank_state{namespace="ml",group="g",rank="1",state="active"}', values: 1x6}
+      - {series: 'crossdock_rank_state{namespace="ml",group="g",rank="2",state="active"}', values: 0x6}
+      - {series: 'crossdock_rank_state{namespace="ml",group="off",rank="0",state="active"}', values: 1x6}
+    alert_rule_test:
+      - {alertname: CrossdockPlacementNotAchieved, eval_time: 4m}
+      - alertname: CrossdockPlacementNotAchieved
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, group: g}
+            exp_annotations: {summary: Group ml/g could not place 1 of its host pools on their NUMA node.}
