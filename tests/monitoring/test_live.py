@@ -1,0 +1,128 @@
+"""A real Prometheus scrapes groups under `crossdock run`, each with one fault. All are named `test`, and
+the namespace, which the scrape adds, says what is wrong with each."""
+
+import os
+import signal
+import time
+from contextlib import ExitStack, closing
+from urllib.parse import urlsplit
+
+import numpy as np
+import pytest
+from panel_queries import NEED_A_GPU, QUERIES, exported, panel, unknown_words, without_data
+from prometheus import Prometheus
+from support import Group
+
+import crossdock
+
+
+def exchange_for_ever(slow, within_subgroups=False):
+    def work(comm):
+        pause = 0.1 if comm.rank == slow else 0.01
+        comm = comm.subgroup() if within_subgroups else comm
+        # Rank 1 gets five times what each other rank does.
+        splits = [5 if peer == 1 else 1 for peer in range(comm.size)]
+        while True:
+            time.sleep(pause)
+            comm.all_to_all(np.zeros((sum(splits), 16 << 10), "u1"), splits)
+
+    return work
+
+
+def hold_for_ever(size):
+    def work(comm):
+        held = comm.empty(size, np.uint8)
+        while held.size:
+            time.sleep(1)
+
+    return work
+
+
+@pytest.fixture(scope="module")
+def prometheus(tmp_path_factory, rule_groups):
+    with ExitStack() as stack:
+        targets = []
+
+        def start(namespace, size, **spec):
+            group = stack.enter_context(closing(Group(size, timeout="10m", **spec)))
+            for index, url in enumerate(dict.fromkeys(group.run(lambda: os.environ["CROSSDOCK_METRICS_URL"]))):
+                labels = {"namespace": namespace, "pod": f"pod-{index}"}
+                targets.append({"targets": [urlsplit(url).netloc], "labels": labels})
+            return group
+
+        start("slow", 4, ranksPerPod=2).start(exchange_for_ever(slow=2))
+        start("subgroups", 4, groupAssignments=[[3, 0], [1, 2]]).start(exchange_for_ever(3, within_subgroups=True))
+        start("unformed", 2).start(lambda: crossdock.init(), [0])
+        start("full", 2, ranksPerPod=2, memory={"hostLimit": "64Mi"}).start(hold_for_ever(30 << 20))
+
+        stalled = start("stalled", 3, stallWarning="1s")
+        stalled.run(lambda comm: comm.barrier())
+        stalled.start(lambda comm: comm.barrier(), [0, 2])
+
+        crashed = start("crashed", 2, flags=["--max-restarts", "1"])
+        crashed.run(lambda comm: comm.barrier())
+        os.kill(crashed.pids[1], signal.SIGKILL)
+
+        jobs = [{"job_name": "agents", "static_configs": targets}]
+        server = stack.enter_context(Prometheus(tmp_path_factory.mktemp("prometheus"), jobs, rule_groups))
+        server.until("every agent to be scraped", lambda: len(server.query("up == 1")), len(targets))
+        yield server
+
+
+def needs_a_cluster(expr):
+    """`tests/cluster/test_monitoring.py` has an operator, and a real fallback."""
+    return "crossdock_operator_" in expr or "crossdock_fallback" in expr
+
+
+@pytest.mark.parametrize(
+    ("alert", "label", "expected"),
+    [
+        ("PersistentStraggler", "rank", {("slow", "2"), ("subgroups", "3")}),
+        ("CallStalled", "group", {("stalled", "test")}),
+        ("RankLost", "rank", {("crashed", "1")}),
+        ("GroupNotForming", "group", {("unformed", "test")}),
+        ("PoolNearlyFull", "pod", {("full", "pod-0")}),
+    ],
+)
+def test_an_alert_names_what_is_at_fault_and_nothing_else(prometheus, alert, label, expected):
+    prometheus.until(alert, lambda: prometheus.firing(alert, "namespace", label), expected)
+
+
+@pytest.mark.parametrize(("namespace", "rank"), [("slow", "2"), ("subgroups", "3")])
+def test_the_slowed_rank_tops_the_straggler_panel(prometheus, namespace, rank):
+    def top():
+        return [labels["rank"] for labels, _ in panel(prometheus, "group", "Stragglers", namespace, "test")[:1]]
+
+    prometheus.until("the straggler", top, [rank])
+
+
+def test_a_stall_shows_the_rank_that_is_missing(prometheus):
+    def missing(namespace):
+        found = panel(prometheus, "group", "Missing from a stalled call", namespace, "test")
+        return [labels["rank"] for labels, _ in found]
+
+    prometheus.until("the missing rank", lambda: missing("stalled"), ["1"])
+    assert missing("full") == ["none"]
+
+
+def test_split_skew_shows_the_rank_that_receives_most(prometheus):
+    def skew():
+        found = panel(prometheus, "group", "Split skew", "slow", "test")
+        return {labels["rank"]: value for labels, value in found}
+
+    prometheus.until("the skew", skew, pytest.approx({"0": 0.5, "1": 2.5, "2": 0.5, "3": 0.5}, rel=0.1))
+
+
+def test_every_panel_has_data_but_those_that_need_a_gpu(prometheus):
+    queries = [query for query in QUERIES if not needs_a_cluster(query.expr)]
+    prometheus.until("data", lambda: without_data(prometheus, queries, "slow", "test"), NEED_A_GPU)
+
+
+def test_queries_use_only_names_that_agents_export(prometheus, rule_groups):
+    metrics = exported(prometheus)
+    exprs = [query.expr for query in QUERIES] + [rule["expr"] for group in rule_groups for rule in group["rules"]]
+    unknown = {expr: unknown_words(expr, metrics) for expr in exprs if not needs_a_cluster(expr)}
+    assert {expr: words for expr, words in unknown.items() if words} == {}
+
+    misspelt = 'sum by (numa) (crossdock_pool_bytes{memory=~"device|gpu", status="in_use"}) / crossdock_limit'
+    assert unknown_words(misspelt, metrics) == {"numa", "gpu", "status", "crossdock_limit"}
