@@ -1,5 +1,10 @@
-"""Crossdock for PyTorch."""
+"""Crossdock for PyTorch. Importing it registers the torch.distributed backend "crossdock"."""
 
+from crossdock.torch._alltoall import alltoall
+from crossdock.torch._backend import group_assignments, register
+from crossdock.torch._group import communicator
 from crossdock.torch._pool import mem_pool
 
-__all__ = ["mem_pool"]
+__all__ = ["alltoall", "communicator", "group_assignments", "mem_pool"]
+
+register()

@@ -21,6 +21,6 @@ def mem_pool(comm: Communicator | None = None) -> "torch.cuda.MemPool":
     """The current GPU's pool, for `torch.cuda.use_mem_pool`. Peers on the GPU reach its tensors in place."""
     if not torch.cuda.is_available():
         raise Error("mem_pool needs a GPU, and torch finds none")
-    _native.serve_torch_allocator((comm or latest())._native)
+    _native.serve_torch_allocator((comm or latest())._open())
     pool: torch.cuda.MemPool = _pool(torch.cuda.current_device())[0]
     return pool

@@ -1,0 +1,289 @@
+"""The process group that torch calls. Its method names and signatures are torch's."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from itertools import chain
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import _allow_inflight_collective_as_graph_input
+
+from crossdock._communicator import Communicator
+from crossdock._errors import Error, MismatchError
+from crossdock.torch import _collectives as collectives
+from crossdock.torch import _tensors
+from crossdock.torch._collectives import Tensors, Turn
+from crossdock.torch._compile import untraced
+from crossdock.torch._job import SEAT, Job
+from crossdock.torch._lane import Lane
+from crossdock.torch._point_to_point import PointToPoint
+from crossdock.torch._work import Batch, Work
+
+NAME = "crossdock"
+_IN_ELEMENTS = "(The torch backend flattens tensors, so a row here is one element.)"
+# Seconds that calls nobody waited for may hold up the end of the process.
+_EXIT_PATIENCE = 5
+
+_open: list[ProcessGroup] = []
+os.register_at_fork(after_in_child=_open.clear)
+
+# Untyped, since its stubs have overloads that torch never calls and differ between versions.
+_Base: Any = dist.ProcessGroup
+
+
+def _unsupported(what: str, instead: str) -> Callable[..., NoReturn]:
+    def refuse(*arguments: object, **named: object) -> NoReturn:
+        raise Error(f"{what} is not supported by the {NAME} backend; {instead}")
+
+    return refuse
+
+
+def _op(opts: Any) -> str:
+    return "SUM" if opts is None else opts.reduceOp.op.name
+
+
+def _root(opts: Any) -> int:
+    return 0 if opts is None else opts.rootRank
+
+
+def _snapshot(splits: Any) -> Any:
+    """The caller may change its splits while an asynchronous call waits."""
+    return splits.tolist() if hasattr(splits, "tolist") else copy.copy(splits)
+
+
+class ProcessGroup(_Base):  # type: ignore[misc]
+    """Stands in for the whole process group, and for its backend on each device."""
+
+    supports_splitting = supports_coalescing = supports_time_estimate = False
+
+    def __init__(self, job: Job, comm: Communicator, name: str, timeout: float | None, is_default: bool) -> None:
+        super().__init__(comm.rank, comm.size)
+        self._job, self._comm, self._timeout, self._is_default = job, comm, timeout, is_default
+        self._name, self._description = name, ""
+        self._lane = Lane(name)
+        self._messages = PointToPoint(job, comm)
+        self._batch: list[Work] | None = None
+        self._is_open = True
+        _open.append(self)
+
+    def _check_open(self) -> None:
+        if not self._is_open:
+            raise Error(f"process group {self._name} was destroyed")
+
+    def _batched(self, work: Work) -> Work:
+        if self._batch is not None:
+            self._batch.append(work)
+        return work
+
+    @untraced
+    def _start(
+        self, op: str, opts: Any, collective: Callable[..., None], outputs: Tensors, inputs: Tensors, *arguments: object
+    ) -> Work:
+        self._check_open()
+        outputs, inputs = _tensors.settled(outputs), _tensors.settled(inputs)
+        tensors = inputs + outputs
+        timeout = self._timeout
+        if opts is not None and (given := opts.timeout.total_seconds()) > 0:
+            timeout = given
+        turn = Turn(self._comm, op, timeout)
+        # A graph that takes unfinished tensors as input would not know to wait for them.
+        is_async = (opts is None or opts.asyncOp) and not _allow_inflight_collective_as_graph_input()
+        if _tensors.is_capturing(tensors):
+            collective, arguments, tensors, is_async = collectives.refuse, (_tensors.CAPTURING,), [], False
+
+        def call() -> None:
+            try:
+                collective(turn, outputs, inputs, *arguments)
+            except Error as error:
+                if isinstance(error, MismatchError) and "recv_splits" in str(error):
+                    error.args = (f"{error} {_IN_ELEMENTS}",)
+                self._job.explain(error)
+                raise
+
+        if is_async and not self._lane.is_own_thread():
+            return self._batched(self._lane.later(call, outputs, tensors))
+        self._lane.now(call, tensors[0].device if tensors and tensors[0].is_cuda else None)
+        return Work(outputs)
+
+    @untraced
+    def _exchange(self, tensor: Tensor, splits: Any, expected: list[int] | None) -> tuple[Tensor, list[int]]:
+        """The communicator's own all-to-all, in its turn among this group's calls."""
+        self._check_open()
+        on_gpu = isinstance(tensor, Tensor) and tensor.is_cuda and not _tensors.is_capturing([tensor])
+        try:
+            return self._lane.now(
+                lambda: self._comm.all_to_all(tensor, splits, recv_splits=expected, timeout=self._timeout),
+                tensor.device if on_gpu else None,
+            )
+        except Error as error:
+            self._job.explain(error)
+            raise
+
+    def all_to_all_single(self, out: Tensor, x: Tensor, out_rows: Any, x_rows: Any, opts: Any = None) -> Work:
+        rows = _snapshot(out_rows), _snapshot(x_rows)
+        return self._start("all_to_all", opts, collectives.all_to_all_single, [out], [x], *rows)
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+        return self._start("all_to_all", opts, collectives.all_to_all, outputs, inputs)
+
+    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
+        return self._start("broadcast", opts, collectives.broadcast, tensors, [], _root(opts))
+
+    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
+        return self._start("all_reduce", opts, collectives.all_reduce, tensors, [], _op(opts))
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
+        return self._start("all_reduce", opts, collectives.coalesced, tensors, [], collectives.all_reduce, _op(opts))
+
+    def reduce(self, tensors: Tensors, opts: Any = None) -> Work:
+        return self._start("reduce_scatter", opts, collectives.reduce, tensors, [], _root(opts), _op(opts))
+
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+        return self._start("all_gather", opts, collectives.all_gather, list(chain(*outputs)), inputs)
+
+    def all_gather_single(self, out: Tensor, x: Tensor, opts: Any = None) -> Work:
+        return self._start("all_gather", opts, collectives.all_gather_tensor, [out], [x])
+
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+        return self._start("all_gather", opts, collectives.coalesced, outputs, inputs, collectives.all_gather_tensor)
+
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
+        return self._start("reduce_scatter", opts, collectives.reduce_scatter, outputs, list(chain(*inputs)), _op(opts))
+
+    def reduce_scatter_single(self, out: Tensor, x: Tensor, opts: Any = None) -> Work:
+        return self._start("reduce_scatter", opts, collectives.reduce_scatter_tensor, [out], [x], _op(opts))
+
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+        each = collectives.reduce_scatter_tensor
+        return self._start("reduce_scatter", opts, collectives.coalesced, outputs, inputs, each, _op(opts))
+
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+        return self._start("all_to_all", opts, collectives.gather, list(chain(*outputs)), inputs, _root(opts))
+
+    def gather_single(self, out: Tensor, x: Tensor, opts: Any = None) -> Work:
+        return self._start("all_to_all", opts, collectives.gather_tensor, [out], [x], _root(opts))
+
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
+        return self._start("all_to_all", opts, collectives.scatter, outputs, list(chain(*inputs)), _root(opts))
+
+    def barrier(self, opts: Any = None) -> Work:
+        return self._start("barrier", opts, collectives.barrier, [], [])
+
+    @untraced
+    def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
+        self._check_open()
+        return self._messages.send(tensors, peer, tag)
+
+    @untraced
+    def recv(self, tensors: Tensors, peer: int, tag: int) -> Work:
+        self._check_open()
+        return self._batched(self._messages.recv(tensors, peer, tag, self._timeout))
+
+    # The names that older versions of torch call.
+    alltoall_base = all_to_all_single
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    gather_into_tensor = gather_single
+
+    recv_anysource = _unsupported("recv from any source", "pass src")
+    allgather_coalesced = _unsupported("all_gather_coalesced", "use all_gather_into_tensor")
+    monitored_barrier = _unsupported("monitored_barrier", "use barrier, which also names the late ranks")
+    split_group = _unsupported("split_group", "use new_group")
+    merge_remote_group = _unsupported("merge_remote_group", "use new_group")
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._batch = []
+
+    def _end_coalescing(self, device: torch.device) -> Batch:
+        works, self._batch = self._batch, None
+        return Batch(works or [])
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu"), torch.device("cuda")]
+
+    def get_backend(self, device: torch.device) -> ProcessGroup:
+        return self
+
+    _get_backend = get_backend
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._timeout = timeout.total_seconds()
+
+    def abort(self) -> None:
+        if self._is_open:
+            with contextlib.suppress(Error):
+                self._comm.abort(f"torch aborted process group {self._name}")
+            self.shutdown()
+
+    def shutdown(self, patience: float | None = None) -> None:
+        """Lets queued calls end first. Destroying the default group also leaves the epoch."""
+        if not self._is_open:
+            return
+        self._is_open = False
+        _open.remove(self)
+        # After a failure the program destroys the group in order to start again, so that must succeed.
+        if not self._lane.close(patience):
+            with contextlib.suppress(Error):
+                self._comm.abort("its process ended with a call still pending")
+            self._lane.close()
+        self._messages.close()
+        with contextlib.suppress(Error):
+            self._comm.synchronize(patience or self._timeout)
+        self._comm.close()
+        if self._is_default:
+            close_all()
+
+
+def close_all() -> None:
+    """Ends whatever is left of the job."""
+    while _open:
+        _open[-1].shutdown(_EXIT_PATIENCE)
+    SEAT.leave()
+
+
+def resolve(group: object) -> ProcessGroup:
+    """`group`, or the default one, if it is Crossdock's."""
+    found = dist.group.WORLD if group is None else group
+    if found is None:
+        raise Error("there is no default process group; call init_process_group first")
+    if not isinstance(found, dist.ProcessGroup):
+        raise Error(f"expected a process group that this rank is in, not {found!r}")
+    if not isinstance(found, ProcessGroup):
+        raise Error(f'the process group has the backend "{found.name()}"; make one with new_group(backend="{NAME}")')
+    return found
+
+
+def communicator(group: dist.ProcessGroup | None = None) -> Communicator:
+    """The communicator behind a "crossdock" process group, or the default one, with the same ranks in order.
+
+    Wait for the group's asynchronous calls before making a collective on it.
+    """
+    return resolve(group)._comm

@@ -1,0 +1,102 @@
+"""A torch job's place in the Crossdock group: one epoch, and the map between the two numberings."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Sequence
+
+import numpy
+
+from crossdock._communicator import Communicator, current, init_local
+from crossdock._errors import Error
+
+_EXIT = "CROSSDOCK_TORCH_EXIT_ON_FAILURE"
+
+
+def _exits_on_failure() -> bool:
+    value = os.environ.get(_EXIT) or "1"
+    if value not in ("0", "1"):
+        raise Error(f"{_EXIT} is {value!r}; set it to 0 or 1")
+    return value == "1"
+
+
+class Job:
+    """Lasts as long as torch's default process group, whatever backend that has."""
+
+    def __init__(self, world: Communicator, rank: int, timeout: float | None) -> None:
+        self.world = world
+        row = world.subgroup()
+        # Named as the default process group is, so that it has the same links when the numberings agree.
+        everyone = world.select(range(world.size), "torch 0")
+        mine = numpy.array([[rank, row.members[0], row.rank]])
+        table = everyone.all_gather(mine, timeout=timeout)[0].tolist()
+
+        self.torch_ranks: list[int] = [entry[0] for entry in table]
+        self._ranks = {theirs: ours for ours, theirs in enumerate(self.torch_ranks)}
+        if len(self._ranks) < world.size:
+            twins = [ours for ours, theirs in enumerate(self.torch_ranks) if self.torch_ranks.count(theirs) > 1]
+            raise Error(f"ranks {twins} do not have torch ranks of their own; correct the launcher's RANK", twins)
+        self.is_renumbered = self.torch_ranks != list(range(world.size))
+
+        rows: dict[int, list[int]] = {}
+        for theirs, first, _ in sorted(table, key=lambda entry: entry[1:]):
+            rows.setdefault(first, []).append(theirs)
+        self.assignments = list(rows.values())
+
+    def select(self, torch_ranks: Sequence[int], name: str) -> Communicator:
+        if outside := [rank for rank in torch_ranks if rank not in self._ranks]:
+            raise Error(
+                f"torch ranks {outside} are not in the Crossdock group, which has size {self.world.size}; "
+                "make the launcher and the group's size agree"
+            )
+        comm = self.world.select([self._ranks[rank] for rank in torch_ranks], f"torch {name}")
+        comm._exit_on_unconfirmed_failure(_exits_on_failure())
+        return comm
+
+    def explain(self, error: Error) -> None:
+        """Adds torch's numbers for the ranks at fault, in words that are the same on every rank."""
+        theirs = [self.torch_ranks[rank] for rank in error.ranks]
+        vars(error)["torch_ranks"] = sorted(theirs)
+        if self.is_renumbered and theirs:
+            pairs = [f"rank {ours} is torch rank {self.torch_ranks[ours]}" for ours in error.ranks[:8]]
+            error.args = (f"{error} (These are Crossdock's numbers: {', '.join(pairs)}.)",)
+
+
+class _Seat:
+    """This process's job, if it has one."""
+
+    def __init__(self) -> None:
+        self.job: Job | None = None
+        self._lock = threading.Lock()
+        # The communicator of the job before, if the program had opened it and so it was left open.
+        self._spent: Communicator | None = None
+        self._is_ours = False
+
+    def join(self, rank: int, timeout: float | None) -> Job:
+        with self._lock:
+            if self.job is None:
+                _exits_on_failure()
+                world = current()
+                self._is_ours = world is None
+                world = world.rejoin(timeout) if world and world is self._spent else init_local(timeout)
+                try:
+                    self.job = Job(world, rank, timeout)
+                except BaseException:
+                    self._give_up(world)
+                    raise
+            return self.job
+
+    def leave(self) -> None:
+        """The next `join` forms the next epoch."""
+        job, self.job = self.job, None
+        if job is not None:
+            self._give_up(job.world)
+
+    def _give_up(self, world: Communicator) -> None:
+        self._spent = world
+        if self._is_ours:
+            world.close()
+
+
+SEAT = _Seat()

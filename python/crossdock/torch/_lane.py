@@ -1,0 +1,112 @@
+"""Runs a process group's calls in order, on the caller's thread or behind it."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from crossdock.torch._work import Outcome, Work
+
+ResultT = TypeVar("ResultT")
+
+
+class SideStreams(dict[torch.device, torch.cuda.Stream]):
+    def __missing__(self, device: torch.device) -> torch.cuda.Stream:
+        # torch deals streams from small pools, and programs seldom draw on the high-priority one.
+        self[device] = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+        return self[device]
+
+
+class Errand:
+    """A call to be made by another thread, after the GPU work that the caller has queued so far."""
+
+    def __init__(self, call: Callable[[], object], tensors: list[torch.Tensor], streams: SideStreams) -> None:
+        self._call = call
+        self.outcome = Outcome()
+        self.stream: torch.cuda.Stream | None = None
+        # Tensors on different devices are refused later, by `call`.
+        if tensors and tensors[0].is_cuda:
+            device = tensors[0].device
+            self.stream = streams[device]
+            self._ready = torch.cuda.current_stream(device).record_event()
+            for tensor in tensors:
+                if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided:
+                    tensor.record_stream(self.stream)
+
+    def attempt(self) -> tuple[Any, BaseException | None]:
+        """Makes the call. Returns the event that marks its end on the GPU, and its error."""
+        try:
+            if self.stream is not None:
+                # Not the context managers: they would go back to GPU 0, and create a context there.
+                torch.cuda.set_device(self.stream.device)
+                torch.cuda.set_stream(self.stream)
+                self.stream.wait_event(self._ready)
+            self._call()
+            return None if self.stream is None else self.stream.record_event(), None
+        except BaseException as error:
+            return None, error
+
+    def finish(self, event: Any, error: BaseException | None) -> None:
+        """Wakes the waiters, and runs the callbacks of the call's future."""
+        if error is None:
+            self.outcome.set_result(event)
+        else:
+            self.outcome.set_exception(error)
+
+
+class Lane:
+    """One process group's collectives."""
+
+    def __init__(self, name: str) -> None:
+        self._queue: queue.Queue[Errand | None] = queue.Queue()
+        self._thread = threading.Thread(target=self._serve, name=f"crossdock group {name}", daemon=True)
+        self._starting, self._turn = threading.Lock(), threading.Lock()
+        self._streams = SideStreams()
+        # The end, on the GPU, of the latest call that was made on a side stream.
+        self._tail: Any = None
+
+    def is_own_thread(self) -> bool:
+        """True in a future's callback. Its calls cannot be queued, since it may wait for them."""
+        return threading.get_ident() == self._thread.ident
+
+    def now(self, call: Callable[[], ResultT], device: torch.device | None) -> ResultT:
+        """Makes `call` on this thread, after all that are queued. `device` is its GPU, if it has one."""
+        if self._queue.unfinished_tasks and not self.is_own_thread():
+            self._queue.join()
+        with self._turn:
+            if self._tail is not None and device is not None:
+                torch.cuda.current_stream(device).wait_event(self._tail)
+                self._tail = None
+            return call()
+
+    def later(self, call: Callable[[], object], outputs: list[torch.Tensor], tensors: list[torch.Tensor]) -> Work:
+        errand = Errand(call, tensors, self._streams)
+        with self._starting:
+            if self._thread.ident is None:
+                self._thread.start()
+        self._queue.put(errand)
+        return Work(outputs, errand.outcome, errand.stream)
+
+    def _serve(self) -> None:
+        while errand := self._queue.get():
+            with self._turn:
+                event, error = errand.attempt()
+                if event is not None:
+                    self._tail = event
+            errand.finish(event, error)
+            # Or the tensors would live until the next call.
+            del errand, error
+            self._queue.task_done()
+        self._queue.task_done()
+
+    def close(self, patience: float | None = None) -> bool:
+        """Lets the queued calls end. False if they took longer than `patience`."""
+        if self._thread.is_alive() and not self.is_own_thread():
+            self._queue.put(None)
+            self._thread.join(patience)
+            return not self._thread.is_alive()
+        return True

@@ -1,0 +1,111 @@
+"""The handles that calls return."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from crossdock._errors import TimeoutError
+from crossdock.torch._compile import untraced
+
+# The end of a call on the host. For CUDA tensors its value is the event that marks the end on the GPU.
+Outcome = concurrent.futures.Future[Any]
+
+_DONE = Outcome()
+_DONE.set_result(None)
+
+
+class Work(dist.Work):
+    """One call. Without an `outcome`, it was already made on the caller's thread and stream."""
+
+    def __init__(
+        self, outputs: list[torch.Tensor], outcome: Outcome = _DONE, stream: torch.cuda.Stream | None = None
+    ) -> None:
+        super().__init__()
+        self._outputs, self._outcome, self._stream = outputs, outcome, stream
+        self._future: Any = None
+
+    @untraced
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """Blocks until the peers have arrived. The current stream, not the host, then waits for the GPU."""
+        if self._outcome is _DONE:
+            return True
+        try:
+            event = self._outcome.result(timeout.total_seconds() if timeout else None)
+        except concurrent.futures.TimeoutError:
+            raise TimeoutError(
+                f"the call did not end within wait's timeout of {timeout}; it is still pending"
+            ) from None
+        if self._stream is not None:
+            torch.cuda.current_stream(self._stream.device).wait_event(event)
+        return True
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def block_current_stream(self) -> None:
+        self.wait()
+
+    def is_completed(self) -> bool:
+        if not self._outcome.done():
+            return False
+        return self._stream is None or self.exception() is not None or bool(self._outcome.result().query())
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> BaseException | None:
+        return self._outcome.exception() if self._outcome.done() else None
+
+    def result(self) -> list[torch.Tensor]:
+        self.wait()
+        return self._outputs
+
+    @untraced
+    def get_future(self) -> Any:
+        if self._future is None:
+            self._future = _as_torch_future(self._outcome, self._outputs, self._stream)
+            if torch._C._current_graph_task_id() != -1:
+                # A future's error loses its type. This raises the real one before DDP's own callback looks.
+                torch.autograd.Variable._execution_engine.queue_callback(self._outcome.result)
+        return self._future
+
+
+def _as_torch_future(outcome: Outcome, outputs: list[torch.Tensor], stream: torch.cuda.Stream | None) -> Any:
+    ended: Any = torch.futures.Future(devices=list({output.device for output in outputs if output.is_cuda}))
+
+    def end(_: Outcome) -> None:
+        # The future records its own event on the current stream.
+        with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
+            ended.set_result(outputs)
+
+    def value(_: object) -> list[torch.Tensor]:
+        outcome.result()
+        return outputs
+
+    # C++ callers would take `set_exception`'s argument for the value. Only raising in `then` fails a future.
+    future = ended.then(value)
+    outcome.add_done_callback(end)
+    return future
+
+
+class Batch(dist.Work):
+    """The calls made under torch's coalescing manager."""
+
+    def __init__(self, works: list[Work]) -> None:
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(work.wait(timeout) for work in self._works)
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def get_future(self) -> Any:
+        return torch.futures.collect_all([work.get_future() for work in self._works])
