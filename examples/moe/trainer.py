@@ -1,0 +1,108 @@
+"""One rank's part in training: its options, its process groups, and a step."""
+
+import argparse
+import os
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from exchange import Exchange
+from model import CHOICES, HEAD_WIDTH, Dense, Experts
+from torch import Tensor, nn
+
+import crossdock.torch
+
+BALANCE = 0.01
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not positive")
+    return int(text)
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("text", type=Path, help="any file; it is read as bytes")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where to train")
+    parser.add_argument("--steps", type=positive, default=50, help="optimizer steps")
+    parser.add_argument("--layers", type=positive, default=2, help="transformer blocks")
+    parser.add_argument("--width", type=positive, default=128, help="features of a token")
+    parser.add_argument("--experts", type=positive, default=8, help="experts in each layer")
+    parser.add_argument("--context", type=positive, default=128, help="bytes in a sequence")
+    parser.add_argument("--batch", type=positive, default=8, help="sequences on each rank")
+    return parser
+
+
+def device_of(options: argparse.Namespace) -> torch.device:
+    if options.device == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise SystemExit("--device is cuda, but torch finds no GPU")
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def read_text(path: Path, context: int) -> Tensor:
+    try:
+        text = bytearray(path.read_bytes())
+    except OSError as error:
+        raise SystemExit(f"cannot read {path}: {error.strerror}") from None
+    if len(text) <= context:
+        raise SystemExit(f"{path} has {len(text)} bytes, but --context {context} needs at least {context + 1}")
+    return torch.frombuffer(text, dtype=torch.uint8)
+
+
+def check(options: argparse.Namespace, rows: list[list[int]]) -> None:
+    if len({len(row) for row in rows}) > 1:
+        raise SystemExit(f"each row of groupAssignments holds all the experts, so {rows} need the same length")
+    if options.experts < CHOICES or options.experts % len(rows[0]):
+        raise SystemExit(f"--experts must be at least {CHOICES}, and a multiple of the {len(rows[0])} ranks in a row")
+    if options.width % HEAD_WIDTH:
+        raise SystemExit(f"--width must be a multiple of {HEAD_WIDTH}")
+
+
+class Trainer:
+    """Each row of `groupAssignments` holds one copy of the experts. Every rank holds the dense layers."""
+
+    def __init__(self, options: argparse.Namespace, backend: str, pooled: bool) -> None:
+        self.options, self.device = options, device_of(options)
+        self.text = read_text(options.text, options.context)
+        self.random = torch.Generator().manual_seed(dist.get_rank())
+
+        # torch orders a group's ranks by number.
+        rows = [sorted(row) for row in crossdock.torch.group_assignments()]
+        check(options, rows)
+        columns = [list(column) for column in zip(*rows, strict=True)]
+        self.everyone = dist.new_group(backend=backend)
+        self.replicas = dist.new_subgroups_by_enumeration(columns, backend=backend)[0]
+        self.exchange = Exchange(dist.new_subgroups_by_enumeration(rows, backend=backend)[0], pooled)
+
+        dense = Dense(options.layers, options.width, options.experts, options.context).to(self.device)
+        self.dense = nn.parallel.DistributedDataParallel(dense, process_group=self.everyone)
+        layers = (Experts(layer, options.width, options.experts, self.exchange) for layer in range(options.layers))
+        self.experts = nn.ModuleList(layers).to(self.device)
+        self.optimizer = torch.optim.AdamW([*dense.parameters(), *self.experts.parameters()], lr=2e-3)
+
+    def batch(self) -> Tensor:
+        context = self.options.context
+        starts = torch.randint(len(self.text) - context, (self.options.batch, 1), generator=self.random)
+        return self.text[starts + torch.arange(context + 1)].long().to(self.device)
+
+    def average_expert_gradients(self) -> None:
+        """An expert has the gradients of its whole row's tokens, so its replicas' sum covers every rank."""
+        gradients = [parameter.grad for parameter in self.experts.parameters()]
+        total = nn.utils.parameters_to_vector(gradients) / self.everyone.size()
+        dist.all_reduce(total, group=self.replicas)
+        nn.utils.vector_to_parameters(total, gradients)
+
+    def step(self) -> float:
+        """Returns the mean loss of all ranks."""
+        self.optimizer.zero_grad()
+        loss, imbalance = self.dense(self.batch(), self.experts)
+        (loss + BALANCE * imbalance).backward()
+        self.average_expert_gradients()
+        self.optimizer.step()
+        total = loss.detach().clone()
+        dist.all_reduce(total, group=self.everyone)
+        return total.item() / self.everyone.size()

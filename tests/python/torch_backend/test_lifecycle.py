@@ -1,0 +1,164 @@
+"""How process groups come and go, and under which launchers."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import crossdock_run, raises
+
+import crossdock
+import crossdock.torch
+from torch_backend import ranks
+
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]),
+}
+
+
+def total(group=None, device="cpu"):
+    x = torch.tensor([dist.get_rank()], device=device)
+    dist.all_reduce(x, group=group)
+    return x.item()
+
+
+def test_each_initialisation_forms_the_next_epoch(idle):
+    @idle.run
+    def _():
+        epochs = []
+        for _ in range(5):
+            ranks.start()
+            assert total() == total(dist.new_group()) == 6
+            epochs.append(crossdock.torch.communicator().epoch)
+            dist.destroy_process_group()
+        assert epochs == list(range(epochs[0], epochs[0] + 5))
+
+
+def test_destroying_ends_queued_calls_and_delivers_sent_messages(idle, tmp_path):
+    left = ranks.Signal(tmp_path)
+
+    @idle.run
+    def _():
+        rank, x, message = ranks.start(), torch.ones(100_000), torch.zeros(100_000)
+        dist.all_reduce(x, async_op=True)
+        if rank == 0:
+            dist.send(message + 7, 1)
+            unanswered = dist.irecv(message, 2)
+        if rank == 1:
+            left.wait()
+            dist.recv(message, 0)
+            assert (message == 7).all()
+        dist.destroy_process_group()
+        if rank == 0:
+            left.give()
+            assert not unanswered.is_success()
+        assert (x == 4).all()
+
+
+def test_a_communicator_that_the_program_opened_is_left_open(idle):
+    @idle.run
+    def _():
+        comm = crossdock.init()
+        ranks.start()
+        assert total() == 6
+        dist.destroy_process_group()
+        comm.barrier()
+        ranks.start()
+        assert total() == 6 and crossdock.torch.communicator().epoch == comm.epoch + 1
+        dist.destroy_process_group()
+        crossdock.init().close()
+
+
+def test_a_gloo_job_adopts_it_for_some_ranks(idle, tmp_path, device):
+    def epoch(store):
+        rank = ranks.start_apart(store, "gloo")
+        # Ranks 0 and 2 are in no Crossdock process group, and wait in Gloo meanwhile.
+        experts = dist.new_group([1, 3], backend="crossdock")
+        if rank in (1, 3):
+            assert dist.get_backend(experts) == "crossdock" and total(experts, device) == 4
+            raises(crossdock.Error, lambda: crossdock.torch.alltoall(torch.ones(4)), "pass group=")
+        assert total() == 6
+        found = crossdock.torch.communicator(experts).epoch if rank in (1, 3) else None
+        dist.destroy_process_group()
+        return found
+
+    first, second = idle.run(lambda: (epoch(tmp_path / "first"), epoch(tmp_path / "second")))[3]
+    assert second == first + 1
+
+
+@pytest.mark.gpu
+def test_device_id_and_an_nccl_default(idle, tmp_path):
+    @idle.run
+    def _():
+        ranks.start(device_id=torch.device("cuda", 0))
+        assert total(dist.init_device_mesh("cuda", (2, 2)).get_group(1), "cuda") in (1, 5)
+        dist.barrier()
+        dist.destroy_process_group()
+        # NCCL refuses a shared GPU, but only at its first collective.
+        ranks.start_apart(tmp_path / "store", "nccl")
+        assert total(dist.new_group(backend="crossdock"), "cuda") == 6
+
+
+def test_a_launcher_that_disagrees_with_the_group_is_refused(idle):
+    @idle.run
+    def _():
+        rank = int(os.environ["RANK"])
+
+        def start(rank, size):
+            dist.init_process_group("crossdock", store=dist.HashStore(), rank=rank, world_size=size)
+
+        raises(crossdock.Error, lambda: start(rank, 5), "world size is 5", "size 4")
+        raises(crossdock.Error, lambda: start(min(rank, 2), 4), "torch ranks of their own", ranks=[2, 3])
+        os.environ["CROSSDOCK_TORCH_EXIT_ON_FAILURE"] = "maybe"
+        raises(crossdock.Error, lambda: start(rank, 4), "CROSSDOCK_TORCH_EXIT_ON_FAILURE", "maybe")
+        del os.environ["CROSSDOCK_TORCH_EXIT_ON_FAILURE"]
+
+
+def torchrun(tmp_path, flags, options, program):
+    """One torchrun in each pod, in place of that pod's first rank. `options` is an f-string of `pod`."""
+    (tmp_path / "job.py").write_text(program)
+    launcher = f"""
+import os, sys
+pod = int(os.environ["RANK"])
+if os.environ["LOCAL_RANK"] == "0":
+    options = f"{options} --master-addr 127.0.0.1 --master-port {{os.environ['MASTER_PORT']}}".split()
+    os.execv(sys.executable, [sys.executable, "-m", "torch_backend.loopback", *options, "{tmp_path}/job.py"])
+"""
+    result = crossdock_run(*flags, script=launcher, env=ENVIRONMENT, timeout=240)
+    assert result.returncode == 0, result.stderr
+    return sorted(result.stdout.splitlines())
+
+
+PROLOGUE = """
+import os, torch, torch.distributed as dist, crossdock.torch
+dist.init_process_group("crossdock")
+comm, rank = crossdock.torch.communicator(), dist.get_rank()
+"""
+
+
+def test_torchrun_may_number_the_pods_in_reverse(tmp_path):
+    program = """
+out = torch.empty(2, dtype=torch.int64)
+dist.all_to_all_single(out, torch.tensor([0, 1]) + 10 * rank)
+os.write(1, f"{rank} {comm.members[rank]} {out.tolist()}\\n".encode())
+# The process ends cleanly with no destroy_process_group, and with a call that nobody waited for.
+dist.barrier(async_op=True)
+"""
+    lines = torchrun(tmp_path, ["-n", 2], "--nnodes 2 --node-rank {1 - pod}", PROLOGUE + program)
+    assert lines == ["0 1 [0, 10]", "1 0 [1, 11]"]
+
+
+def test_a_torchrun_restart_forms_the_next_epoch(tmp_path):
+    program = """
+attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+os.write(1, f"{attempt} {rank} {comm.epoch}\\n".encode())
+dist.barrier()
+if (attempt, rank) == ("0", 1):
+    os._exit(3)
+dist.barrier()
+"""
+    flags = ["-n", 2, "--ranks-per-pod", 2]
+    lines = torchrun(tmp_path, flags, "--nproc-per-node 2 --max-restarts 1", PROLOGUE + program)
+    assert lines == ["0 0 1", "0 1 1", "1 0 2", "1 1 2"]

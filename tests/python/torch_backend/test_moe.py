@@ -1,0 +1,74 @@
+"""The mixture-of-experts example, run as its user would run it but in processes that are already up."""
+
+import contextlib
+import io
+import json
+import runpy
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import ROOT, command
+
+from torch_backend import loopback
+
+MOE = ROOT / "examples/moe"
+SMALL = [MOE / "model.py", "--width", 32, "--context", 16, "--experts", 4]
+
+
+def run(group, script, *arguments):
+    """What rank 0 printed."""
+
+    def rank():
+        loopback.confine()
+        with (
+            mock.patch.object(sys, "argv", [script, *map(str, arguments)]),
+            mock.patch.object(sys, "path", [str(MOE), *sys.path]),
+            contextlib.redirect_stdout(io.StringIO()) as printed,
+        ):
+            runpy.run_path(str(MOE / script), run_name="__main__")
+        return printed.getvalue()
+
+    return group.run(rank)[0]
+
+
+def test_it_learns_and_its_losses_are_gloos(idle, device):
+    def losses(*options):
+        lines = run(idle, "train.py", *SMALL, "--steps", 12, "--device", device, *options).splitlines()
+        return [float(line.split()[-1]) for line in lines]
+
+    plain, pooled, expected = losses(), losses("--pooled"), losses("--backend", "gloo")
+    assert len(expected) == 12 and expected[-1] < expected[0] - 0.3
+    assert plain == pytest.approx(expected, abs=1e-4) and pooled == pytest.approx(expected, abs=1e-4)
+
+
+def test_spread_experts_have_the_gradients_of_local_ones(job):
+    @job
+    def _(rank):
+        with mock.patch.object(sys, "path", [str(MOE), *sys.path]):
+            from exchange import Exchange
+            from model import Dense, Experts
+
+        def gradients(group):
+            dense, experts = Dense(1, 32, 4, 8), torch.nn.ModuleList([Experts(0, 32, 4, Exchange(group))])
+            # With so few tokens, some experts get none.
+            text = torch.randint(2, (1, 9), generator=torch.Generator().manual_seed(rank))
+            dense(text, experts)[0].backward()
+            return dense.embed.weight.grad, torch.stack([expert[0].weight.grad for expert in experts[0].local])
+
+        (dense, own), (expected, every) = gradients(dist.group.WORLD), gradients(dist.new_subgroups(1)[0])
+        dist.all_reduce(every)
+        torch.testing.assert_close((dense, own[0]), (expected, every[rank]))
+
+
+def test_the_benchmark_times_the_same_training_on_each_variant(idle, device):
+    results = json.loads(run(idle, "bench.py", *SMALL, "--steps", 1, "--device", device, "--json"))
+    assert len(results) == 3 and all(result["dispatch_combine_ms"] > 0 and result["step_ms"] > 0 for result in results)
+    assert [result["loss"] for result in results] == pytest.approx([results[0]["loss"]] * 3, abs=1e-4)
+
+
+def test_its_manifest_is_valid():
+    assert "moe" in subprocess.check_output(command("validate", MOE / "group.yaml"), text=True)
