@@ -3,6 +3,7 @@
 use std::io;
 
 use crossdock_core::spec::NumaPolicy;
+use crossdock_core::units::Bytes;
 use crossdock_core::{Error, NumaNode, Result};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
@@ -72,6 +73,18 @@ pub(crate) fn place(
     let touched = |result: io::Result<()>| {
         result.map_err(|error| Error::other(format!("its pages cannot be had: {error}")))
     };
+    let refused = |cause: String| {
+        Error::other(format!(
+            "numaPolicy is Required, but memory cannot be placed on NUMA node {node}: {cause}"
+        ))
+    };
+    // A full node does not fail: bound pages wake the OOM killer, and touched ones spill unseen.
+    let len = mapping.span().len as u64;
+    if policy == NumaPolicy::Required
+        && let Some(available) = topology.available(node).filter(|&available| available < len)
+    {
+        return Err(refused(format!("{} are needed, and it has {} available", Bytes(len), Bytes(available))));
+    }
     let mode = match policy {
         NumaPolicy::Disabled => return touched(mapping.touch()).map(|()| Placement::Unknown),
         NumaPolicy::Preferred => libc::MPOL_PREFERRED,
@@ -93,9 +106,7 @@ pub(crate) fn place(
         outcome = outcome.and(Err(format!("the kernel put pages on node {other}")));
     }
     match outcome {
-        Err(cause) if policy == NumaPolicy::Required => Err(Error::other(format!(
-            "numaPolicy is Required, but memory cannot be placed on NUMA node {node}: {cause}"
-        ))),
+        Err(cause) if policy == NumaPolicy::Required => Err(refused(cause)),
         outcome => Ok(outcome.unwrap_or(Placement::Unknown)),
     }
 }

@@ -100,6 +100,17 @@ impl Topology {
         self.nodes.iter().filter(|(_, node)| node.has_memory && node.allowed).map(|(number, _)| *number)
     }
 
+    /// The bytes that are free on `node` now, or that the kernel can free without killing anything.
+    pub(crate) fn available(&self, node: NumaNode) -> Option<u64> {
+        let path = self.root.join(format!("sys/devices/system/node/node{node}/meminfo"));
+        let text = std::fs::read_to_string(path).ok()?;
+        let bytes = |name: &str| {
+            let value = text.lines().find_map(|line| Some(line.split_once(name)?.1))?;
+            Some(value.trim().strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
+        };
+        [" MemFree:", " Active(file):", " Inactive(file):", " SReclaimable:"].into_iter().map(bytes).sum()
+    }
+
     pub(crate) fn cpus(&self, node: NumaNode) -> &[usize] {
         self.nodes.get(&node).map_or(&[], |node| &node.cpus)
     }
@@ -127,6 +138,11 @@ mod tests {
         }
         write("sys/bus/pci/devices/0000:3b:00.0/numa_node", "8");
         write("sys/bus/pci/devices/0000:5e:00.0/numa_node", "-1");
+        write(
+            "sys/devices/system/node/node8/meminfo",
+            "Node 8 MemTotal: 900 kB\nNode 8 MemFree:   1 kB\nNode 8 Active(file): 20 kB\n\
+             Node 8 Inactive(file): 300 kB\nNode 8 SReclaimable: 4 kB",
+        );
         write("proc/self/status", &format!("Cpus_allowed_list:\t{cpus}\nMems_allowed_list:\t{mems}"));
         let topology = Topology::read(root.path());
         (root, topology)
@@ -153,6 +169,12 @@ mod tests {
         assert_eq!(cause(1), "NUMA node 1 does not exist; the usable nodes are: 0");
         assert!(cause(-1).starts_with("NUMA node -1 does not exist"));
         assert!(cause(2).contains("has no memory") && cause(8).contains("cpuset"));
+    }
+
+    #[test]
+    fn a_nodes_caches_count_as_available() {
+        let (_root, topology) = machine("0-5", "0,8");
+        assert_eq!([8, 0].map(|node| topology.available(NumaNode(node))), [Some(325 << 10), None]);
     }
 
     #[test]
