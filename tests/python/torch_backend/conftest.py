@@ -33,12 +33,12 @@ def idle(processes):
 
 
 @pytest.fixture
-def job(processes):
+def job(processes, tmp_path):
     """Runs a function of torch's rank, with "crossdock" as the default backend. Results are in torch's order."""
-    group = processes()
+    group, store = processes(), tmp_path / "store"
 
     def run(function):
-        results = group.run(lambda: ranks.call(function))
+        results = group.run(lambda: ranks.call(function, store))
         return [results[ranks.TORCH_RANKS.index(rank)] for rank in range(ranks.SIZE)]
 
     return run

@@ -30,9 +30,9 @@ def start_apart(store, backend, **options):
     return start(backend, init_method=f"file://{store}", **options)
 
 
-def call(function):
+def call(function, store):
     """If it fails, the other ranks are told why, rather than left to time out."""
-    rank = dist.get_rank() if dist.is_initialized() else start()
+    rank = dist.get_rank() if dist.is_initialized() else start_apart(store, "crossdock")
     try:
         return function(rank)
     except BaseException:

@@ -3,9 +3,12 @@
 import contextlib
 import io
 import json
+import os
 import runpy
 import subprocess
 import sys
+import uuid
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -13,18 +16,19 @@ import torch
 import torch.distributed as dist
 from support import ROOT, command
 
-from torch_backend import loopback
-
 MOE = ROOT / "examples/moe"
 SMALL = [MOE / "model.py", "--width", 32, "--context", 16, "--experts", 4]
 
 
 def run(group, script, *arguments):
     """What rank 0 printed."""
+    store = f"file://{group.directory}/{uuid.uuid4()}"
 
     def rank():
-        loopback.confine()
+        # Each run needs a new store, as it would have in new processes.
+        start = partial(dist.init_process_group, init_method=store, rank=int(os.environ["RANK"]), world_size=group.size)
         with (
+            mock.patch.object(dist, "init_process_group", start),
             mock.patch.object(sys, "argv", [script, *map(str, arguments)]),
             mock.patch.object(sys, "path", [str(MOE), *sys.path]),
             contextlib.redirect_stdout(io.StringIO()) as printed,
