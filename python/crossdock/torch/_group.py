@@ -224,7 +224,9 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu"), torch.device("cuda")]
+        # While torch is still making the group, any device would lead it to look for a C++ backend.
+        is_made = self in dist.distributed_c10d._world.pg_map
+        return [torch.device("cpu"), torch.device("cuda")] if is_made else []
 
     def get_backend(self, device: torch.device) -> ProcessGroup:
         return self

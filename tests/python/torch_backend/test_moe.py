@@ -16,6 +16,8 @@ import torch
 import torch.distributed as dist
 from support import ROOT, command
 
+from torch_backend.ranks import SIZE
+
 MOE = ROOT / "examples/moe"
 SMALL = [MOE / "model.py", "--width", 32, "--context", 16, "--experts", 4]
 
@@ -26,7 +28,7 @@ def run(group, script, *arguments):
 
     def rank():
         # Each run needs a new store, as it would have in new processes.
-        start = partial(dist.init_process_group, init_method=store, rank=int(os.environ["RANK"]), world_size=group.size)
+        start = partial(dist.init_process_group, init_method=store, rank=int(os.environ["RANK"]), world_size=SIZE)
         with (
             mock.patch.object(dist, "init_process_group", start),
             mock.patch.object(sys, "argv", [script, *map(str, arguments)]),
