@@ -52,6 +52,12 @@ class Faults:
         ranks = self.shape.ranks_of(pod)
         return [self.group.agent(pod), *(self.group.rank(rank) for rank in ranks if whole)], ranks
 
+    def replace_all(self) -> None:
+        """Kills every pod that may be killed."""
+        for pod in range(1, self.shape.pods):
+            ranks = self.shape.ranks_of(pod)
+            next(self._kill([self.group.agent(pod), *map(self.group.rank, ranks)], ranks))
+
     @contextlib.contextmanager
     def strike(self, name: str) -> Fault:
         match name:

@@ -108,13 +108,8 @@ class Group:
         return self.until(f"rank {rank} to be started", lambda: self._find("environ", f"RANK={rank}"))
 
     def agent(self, pod: int) -> int:
-        """Waits until it has connected, because `run` takes an agent that fails at start for a broken one."""
-
-        def find() -> int | None:
-            pid = self._find("cmdline", f"--pod-name=pod-{pod}")
-            return pid if pid and any(connection.peer_port for connection in procfs.connections(pid)) else None
-
-        return self.until(f"the agent of pod {pod} to be started", find)
+        name = f"--pod-name=pod-{pod}"
+        return self.until(f"the agent of pod {pod} to be started", lambda: self._find("cmdline", name))
 
     def coordinator_port(self) -> int:
         listeners = lambda: [port for port, peer in procfs.connections(self.process.pid) if not peer]  # noqa: E731

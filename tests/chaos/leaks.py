@@ -31,8 +31,7 @@ def at_rest(group: Group, faults: Faults) -> Iterator[None]:
     """A new epoch in which only tiny calls are made, so that the last one's links and regions must be gone."""
     group.board.rest[0] = True
     group.await_progress()
-    with faults.strike("kill rank"):
-        pass
+    faults.replace_all()
     group.await_progress()
     yield
     group.board.rest[0] = False
