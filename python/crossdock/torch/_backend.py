@@ -30,15 +30,10 @@ def _seconds(timeout: timedelta | None) -> float | None:
 def _create(options: Any, backend_options: object) -> ProcessGroup:
     timeout, ranks = _seconds(options.timeout), list(options.global_ranks_in_group)
     is_default = not ranks
-    job = SEAT.join(options.group_rank if is_default else dist.get_rank(), timeout)
     if is_default:
-        ranks = list(range(options.group_size))
-        if len(ranks) != job.world.size:
-            SEAT.leave()
-            raise Error(
-                f"torch's world size is {len(ranks)}, but the Crossdock group has size {job.world.size}; "
-                "make the launcher and the group's size agree"
-            )
+        job, ranks = SEAT.join(options.group_rank, timeout, options.group_size), list(range(options.group_size))
+    else:
+        job = SEAT.join(dist.get_rank(), timeout)
     return ProcessGroup(job, job.select(ranks, options.group_id), options.group_id, timeout, is_default)
 
 

@@ -1,5 +1,6 @@
 """What torch.compile needs of the backend."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+KindT = TypeVar("KindT")
 
 _libraries: list[torch.library.Library] = []
 
@@ -19,6 +21,14 @@ def untraced(function: FunctionT) -> FunctionT:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     vars(function)["_torchdynamo_disable"] = True
     return function
+
+
+def untraced_methods(kind: type[KindT]) -> type[KindT]:
+    """After a graph break at a collective, the compiler would try each method that torch then calls."""
+    for member in vars(kind).values():
+        if inspect.isfunction(member):
+            untraced(member)
+    return kind
 
 
 def route_all_gather_out(ours: type) -> None:

@@ -20,7 +20,7 @@ from crossdock._errors import Error, MismatchError
 from crossdock.torch import _collectives as collectives
 from crossdock.torch import _tensors
 from crossdock.torch._collectives import Tensors, Turn
-from crossdock.torch._compile import untraced
+from crossdock.torch._compile import untraced_methods
 from crossdock.torch._job import SEAT, Job
 from crossdock.torch._lane import Lane
 from crossdock.torch._point_to_point import PointToPoint
@@ -32,7 +32,6 @@ _IN_ELEMENTS = "(The torch backend flattens tensors, so a row here is one elemen
 _EXIT_PATIENCE = 5
 
 _open: list[ProcessGroup] = []
-os.register_at_fork(after_in_child=_open.clear)
 
 # Untyped, since its stubs have overloads that torch never calls and differ between versions.
 _Base: Any = dist.ProcessGroup
@@ -58,6 +57,7 @@ def _snapshot(splits: Any) -> Any:
     return splits.tolist() if hasattr(splits, "tolist") else copy.copy(splits)
 
 
+@untraced_methods
 class ProcessGroup(_Base):  # type: ignore[misc]
     """Stands in for the whole process group, and for its backend on each device."""
 
@@ -70,19 +70,19 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         self._lane = Lane(name)
         self._messages = PointToPoint(job, comm)
         self._batch: list[Work] | None = None
-        self._is_open = True
+        # Why the group can no longer be used, if it cannot.
+        self._ended: str | None = None
         _open.append(self)
 
     def _check_open(self) -> None:
-        if not self._is_open:
-            raise Error(f"process group {self._name} was destroyed")
+        if self._ended:
+            raise Error(f"process group {self._name} {self._ended}")
 
     def _batched(self, work: Work) -> Work:
         if self._batch is not None:
             self._batch.append(work)
         return work
 
-    @untraced
     def _start(
         self, op: str, opts: Any, collective: Callable[..., None], outputs: Tensors, inputs: Tensors, *arguments: object
     ) -> Work:
@@ -112,7 +112,6 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         self._lane.now(call, tensors[0].device if tensors and tensors[0].is_cuda else None)
         return Work(outputs)
 
-    @untraced
     def _exchange(self, tensor: Tensor, splits: Any, expected: list[int] | None) -> tuple[Tensor, list[int]]:
         """The communicator's own all-to-all, in its turn among this group's calls."""
         self._check_open()
@@ -176,12 +175,10 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     def barrier(self, opts: Any = None) -> Work:
         return self._start("barrier", opts, collectives.barrier, [], [])
 
-    @untraced
     def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
         self._check_open()
         return self._messages.send(tensors, peer, tag)
 
-    @untraced
     def recv(self, tensors: Tensors, peer: int, tag: int) -> Work:
         self._check_open()
         return self._batched(self._messages.recv(tensors, peer, tag, self._timeout))
@@ -194,18 +191,20 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     gather_into_tensor = gather_single
 
-    recv_anysource = _unsupported("recv from any source", "pass src")
+    recv_anysource = recvAnysource = _unsupported("recv from any source", "pass src")
     allgather_coalesced = _unsupported("all_gather_coalesced", "use all_gather_into_tensor")
     monitored_barrier = _unsupported("monitored_barrier", "use barrier, which also names the late ranks")
     split_group = _unsupported("split_group", "use new_group")
     merge_remote_group = _unsupported("merge_remote_group", "use new_group")
 
-    def _start_coalescing(self, device: torch.device) -> None:
+    def start_coalescing(self, device: torch.device) -> None:
         self._batch = []
 
-    def _end_coalescing(self, device: torch.device) -> Batch:
+    def end_coalescing(self, device: torch.device) -> Batch:
         works, self._batch = self._batch, None
         return Batch(works or [])
+
+    _start_coalescing, _end_coalescing = start_coalescing, end_coalescing
 
     def getBackendName(self) -> str:
         return NAME
@@ -240,16 +239,16 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         self._timeout = timeout.total_seconds()
 
     def abort(self) -> None:
-        if self._is_open:
+        if not self._ended:
             with contextlib.suppress(Error):
                 self._comm.abort(f"torch aborted process group {self._name}")
             self.shutdown()
 
     def shutdown(self, patience: float | None = None) -> None:
         """Lets queued calls end first. Destroying the default group also leaves the epoch."""
-        if not self._is_open:
+        if self._ended:
             return
-        self._is_open = False
+        self._ended = "was destroyed"
         _open.remove(self)
         # After a failure the program destroys the group in order to start again, so that must succeed.
         if not self._lane.close(patience):
@@ -269,6 +268,15 @@ def close_all() -> None:
     while _open:
         _open[-1].shutdown(_EXIT_PATIENCE)
     SEAT.leave()
+
+
+def _disown() -> None:
+    """A child has none of the groups' threads, so it would wait for them forever."""
+    while _open:
+        _open.pop()._ended = "belongs to the parent process; communicators do not cross fork"
+
+
+os.register_at_fork(after_in_child=_disown)
 
 
 def resolve(group: object) -> ProcessGroup:

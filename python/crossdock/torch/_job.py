@@ -73,13 +73,14 @@ class _Seat:
         self._spent: Communicator | None = None
         self._is_ours = False
 
-    def join(self, rank: int, timeout: float | None) -> Job:
+    def join(self, rank: int, timeout: float | None, size: int | None = None) -> Job:
+        """`size`, if given, must be the group's."""
         with self._lock:
             if self.job is None:
                 _exits_on_failure()
                 world = current()
                 self._is_ours = world is None
-                world = world.rejoin(timeout) if world and world is self._spent else init_local(timeout)
+                world = world.rejoin(timeout) if world and world is self._spent else init_local(timeout, size)
                 try:
                     self.job = Job(world, rank, timeout)
                 except BaseException:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from crossdock.torch import _tensors
 from crossdock.torch._work import Outcome, Work
 
 ResultT = TypeVar("ResultT")
@@ -34,7 +35,7 @@ class Errand:
             self.stream = streams[device]
             self._ready = torch.cuda.current_stream(device).record_event()
             for tensor in tensors:
-                if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided:
+                if tensor.device == device and _tensors.owns_memory(tensor):
                     tensor.record_stream(self.stream)
 
     def attempt(self) -> tuple[Any, BaseException | None]:

@@ -25,16 +25,21 @@ def named(tensor: Tensor) -> str:
     return f"a {str(tensor.dtype).removeprefix('torch.')} tensor of shape {list(tensor.shape)}"
 
 
+def owns_memory(tensor: Tensor) -> bool:
+    """Whether its values are just its elements' bytes. Those of a wrapper such as DTensor are not."""
+    is_wrapper = type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return tensor.layout is torch.strided and not (is_wrapper or tensor.is_nested or tensor.is_quantized)
+
+
 def check(outputs: list[Tensor], inputs: list[Tensor]) -> None:
     """Finds what would otherwise fail on this rank alone, after the exchange."""
     first, *others = tensors = outputs + inputs
     for tensor in tensors:
-        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-            raise TypeError("sparse, nested and quantized tensors are not supported")
+        if not owns_memory(tensor):
+            kind = "" if type(tensor) is Tensor else f"{type(tensor).__name__}, "
+            raise TypeError(f"{kind}sparse, nested and quantized tensors are not supported; pass a plain one")
         if not (tensor.is_cpu or tensor.is_cuda):
             raise TypeError(f"tensors on {tensor.device.type} are not supported")
-        if type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            raise TypeError(f"a {type(tensor).__name__} is not supported; pass the plain tensor that it holds")
     for tensor in others:
         if tensor.dtype is not first.dtype:
             raise TypeError(f"the call has both {first.dtype} and {tensor.dtype} tensors")

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from crossdock._errors import TimeoutError
-from crossdock.torch._compile import untraced
+from crossdock.torch._compile import untraced_methods
 
 # The end of a call on the host. For CUDA tensors its value is the event that marks the end on the GPU.
 Outcome = concurrent.futures.Future[Any]
@@ -20,6 +20,7 @@ _DONE = Outcome()
 _DONE.set_result(None)
 
 
+@untraced_methods
 class Work(dist.Work):
     """One call. Without an `outcome`, it was already made on the caller's thread and stream."""
 
@@ -30,7 +31,6 @@ class Work(dist.Work):
         self._outputs, self._outcome, self._stream = outputs, outcome, stream
         self._future: Any = None
 
-    @untraced
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Blocks until the peers have arrived. The current stream, not the host, then waits for the GPU."""
         if self._outcome is _DONE:
@@ -66,7 +66,6 @@ class Work(dist.Work):
         self.wait()
         return self._outputs
 
-    @untraced
     def get_future(self) -> Any:
         if self._future is None:
             self._future = _as_torch_future(self._outcome, self._outputs, self._stream)
@@ -82,7 +81,7 @@ def _as_torch_future(outcome: Outcome, outputs: list[torch.Tensor], stream: torc
     def end(_: Outcome) -> None:
         # The future records its own event on the current stream.
         with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
-            ended.set_result(outputs)
+            ended.set_result(None if outcome.exception() else outputs)
 
     def value(_: object) -> list[torch.Tensor]:
         outcome.result()
@@ -94,6 +93,7 @@ def _as_torch_future(outcome: Outcome, outputs: list[torch.Tensor], stream: torc
     return future
 
 
+@untraced_methods
 class Batch(dist.Work):
     """The calls made under torch's coalescing manager."""
 

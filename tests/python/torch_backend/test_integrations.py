@@ -4,7 +4,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from support import raises
 
+import crossdock
 import crossdock.torch
 from torch_backend import ranks
 
@@ -58,6 +60,7 @@ def test_device_mesh_and_dtensor(job, device):
         assert torch.equal(spread.redistribute(mesh, [Replicate(), Shard(0)]).full_tensor(), whole)
         parts = DTensor.from_local(whole, mesh, [Partial(), Partial()])
         assert torch.equal(parts.redistribute(mesh, [Shard(0), Replicate()]).full_tensor(), 4 * whole)
+        raises(crossdock.MismatchError, lambda: dist.broadcast(parts, 0), "DTensor")
 
 
 def all_gather_out(x, group, out):

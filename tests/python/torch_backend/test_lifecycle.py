@@ -71,6 +71,20 @@ def test_a_communicator_that_the_program_opened_is_left_open(idle):
         crossdock.init().close()
 
 
+def test_a_forked_child_gets_an_error_and_the_parent_is_unharmed(job):
+    @job
+    def _(rank):
+        dist.barrier(async_op=True).wait()
+        if not (child := os.fork()):
+            status = 1
+            try:
+                raises(crossdock.Error, lambda: dist.barrier(async_op=True), "fork")
+                status = 0
+            finally:
+                os._exit(status)
+        assert os.waitpid(child, 0)[1] == 0 and total() == 6
+
+
 def test_a_gloo_job_adopts_it_for_some_ranks(idle, tmp_path, device):
     def epoch(store):
         rank = ranks.start_apart(store, "gloo")
@@ -92,6 +106,8 @@ def test_a_gloo_job_adopts_it_for_some_ranks(idle, tmp_path, device):
 def test_device_id_and_an_nccl_default(idle, tmp_path):
     @idle.run
     def _():
+        # Or the mesh would choose the GPU numbered LOCAL_RANK.
+        torch.cuda.init()
         ranks.start(device_id=torch.device("cuda", 0))
         assert total(dist.init_device_mesh("cuda", (2, 2)).get_group(1), "cuda") in (1, 5)
         dist.barrier()
@@ -109,7 +125,7 @@ def test_a_launcher_that_disagrees_with_the_group_is_refused(idle):
         def start(rank, size):
             dist.init_process_group("crossdock", store=dist.HashStore(), rank=rank, world_size=size)
 
-        raises(crossdock.Error, lambda: start(rank, 5), "world size is 5", "size 4")
+        raises(crossdock.Error, lambda: start(rank, 5), "is 5", "size 4")
         raises(crossdock.Error, lambda: start(min(rank, 2), 4), "torch ranks of their own", ranks=[2, 3])
         os.environ["CROSSDOCK_TORCH_EXIT_ON_FAILURE"] = "maybe"
         raises(crossdock.Error, lambda: start(rank, 4), "CROSSDOCK_TORCH_EXIT_ON_FAILURE", "maybe")
