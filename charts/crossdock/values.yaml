@@ -52,3 +52,26 @@ networkPolicy:
   egress: false
   # NetworkPolicy peers that may scrape metrics. Empty: anyone.
   metricsFrom: []
+
+# See docs/metrics.md. All but the dashboards need the Prometheus Operator's CRDs.
+monitoring:
+  # Scrapes the agents.
+  podMonitor: false
+  # Scrapes the operator.
+  serviceMonitor: false
+  interval: 15s
+  # For both monitors and the PrometheusRule: whatever your Prometheus selects them by.
+  labels: {}
+  rules:
+    enabled: false
+    # Alerts to leave out, such as CrossdockTransportFallback.
+    disabled: []
+    # Where you publish docs/runbook.md.
+    runbookUrl: ""
+  # ConfigMaps for Grafana's sidecar.
+  dashboards:
+    enabled: false
+    # Empty: the release's.
+    namespace: ""
+    labels: {grafana_dashboard: "1"}
+    annotations: {}

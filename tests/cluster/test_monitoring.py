@@ -1,0 +1,170 @@
+"""A real Prometheus finds the cluster's pods by the chart's monitors, while one rank is slowed."""
+
+import json
+import os
+import re
+import shutil
+import sys
+
+import pytest
+from kubectl import CHART, KUBECONFIG, RELEASE, REPO, SYSTEM, Refused, helm, install, leader, system
+from manifests import AGENT, APART, RUN, group, name_of, pod_spec
+
+sys.path.append(str(REPO / "tests/monitoring"))
+from panel_queries import DASHBOARDS, NEED_A_GPU, QUERIES, exported, panel, unknown_words, without_data
+from prometheus import Prometheus, promtool
+
+SLOW = "2"
+META = "__meta_kubernetes_"
+SCRAPE_ME = {"prometheus.io/scrape": "true", "prometheus.io/port": "9465"}
+
+
+def crd(kind):
+    """The Prometheus Operator's kinds, without its schemas."""
+    plural, schema = f"{kind.lower()}s", {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.monitoring.coreos.com"},
+        "spec": {
+            "group": "monitoring.coreos.com",
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural},
+            "versions": [{"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}],
+        },
+    }
+
+
+def keep(source, regex):
+    return {"action": "keep", "source_labels": [META + re.sub(r"\W", "_", source)], "regex": regex}
+
+
+def job(name, role, rules, namespaces=()):
+    discovery = {"role": role, "kubeconfig_file": os.environ["KUBECONFIG"], "namespaces": {"names": namespaces}}
+    labels = [
+        {"source_labels": [META + "namespace"], "target_label": "namespace"},
+        {"source_labels": [META + "pod_name"], "target_label": "pod"},
+    ]
+    return {"job_name": name, "kubernetes_sd_configs": [discovery], "relabel_configs": rules + labels}
+
+
+def job_of(kind):
+    """What the Prometheus Operator makes of the chart's monitor."""
+    spec = system.get(kind, RELEASE)["spec"]
+    role, owner, endpoints, port = {
+        "podmonitor": ("pod", "pod", "podMetricsEndpoints", "pod_container_port_name"),
+        "servicemonitor": ("endpoints", "service", "endpoints", "endpoint_port_name"),
+    }[kind]
+    (endpoint,) = spec[endpoints]
+    rules = [keep(port, endpoint["port"])]
+    rules += [keep(f"{owner}_label_{key}", value) for key, value in spec["selector"].get("matchLabels", {}).items()]
+    for expression in spec["selector"].get("matchExpressions", []):
+        assert expression["operator"] == "Exists"
+        rules.append(keep(f"{owner}_labelpresent_{expression['key']}", "true"))
+    scope = spec.get("namespaceSelector", {})
+    return job(kind, role, rules, [] if scope.get("any") else scope.get("matchNames", [SYSTEM]))
+
+
+def annotations_job():
+    """The customary job for `prometheus.io/` annotations, which copies every pod label to the series."""
+    address = [META + "pod_ip", META + "pod_annotation_prometheus_io_port"]
+    rules = [
+        keep("pod_annotation_prometheus.io/scrape", "true"),
+        {"source_labels": address, "separator": ":", "target_label": "__address__"},
+        {"action": "labelmap", "regex": META + "pod_label_(.+)"},
+    ]
+    # Only this, or every sum would double.
+    few = [{"action": "keep", "source_labels": ["__name__"], "regex": "crossdock_build_info"}]
+    return {**job("annotations", "pod", rules), "metric_relabel_configs": few}
+
+
+@pytest.fixture
+def prometheus(tmp_path):
+    if KUBECONFIG:
+        pytest.skip("Prometheus runs beside the test cluster's control plane, from where it reaches the pods")
+    crds = [crd(kind) for kind in ["PodMonitor", "ServiceMonitor", "PrometheusRule"]]
+    system.apply(*crds)
+    try:
+        system("wait", "--for=condition=Established", *(f"crd/{name_of(item)}" for item in crds))
+        install(
+            "monitoring.podMonitor=true,monitoring.serviceMonitor=true",
+            "monitoring.rules.enabled=true,monitoring.dashboards.enabled=true",
+            # A real fallback: agents may not write to this directory of the node.
+            "sharedMemory.enabled=true,sharedMemory.hostPath=/var/lib",
+        )
+        jobs = [job_of("podmonitor"), job_of("servicemonitor"), annotations_job()]
+        rules = system.get("prometheusrule", RELEASE)["spec"]["groups"]
+        with Prometheus(tmp_path, jobs, rules, wrapper=[shutil.which("inside")]) as server:
+            yield server
+    finally:
+        install()
+        system("delete", "crd", *map(name_of, crds), "--wait=false")
+
+
+def test_prometheus_finds_the_pods_and_names_the_slowed_rank(prometheus, namespaces):
+    def up(name):
+        return len(prometheus.query(f'up{{job="{name}"}} == 1'))
+
+    # First, so that it sees the group form.
+    prometheus.until("both operators", lambda: up("servicemonitor"), 2)
+    ns = namespaces("privileged")
+    script = f"exec crossdock bench --sizes 256Ki --seconds 3600 --delay $([ $RANK = {SLOW} ] && echo 0.1 || echo 0.01)"
+    manifest = group(pods=pod_spec([*RUN, "--", "sh", "-c", script], affinity=APART), size=4, ranksPerPod=2)
+    manifest["spec"]["template"]["metadata"] = {"annotations": SCRAPE_ME}
+    ns.apply(manifest)
+    ns.reaches(phase="Ready")
+
+    def firing(alert, *labels):
+        return {found[1:] for found in prometheus.firing(alert, "namespace", *labels) if found[0] == ns.name}
+
+    def shown(dashboard, title, label):
+        return [labels[label] for labels, _ in panel(prometheus, dashboard, title, ns.name, "g")]
+
+    prometheus.until("the alert", lambda: firing("PersistentStraggler", "group", "rank"), {("g", SLOW)})
+    prometheus.until("the group's panel", lambda: shown("group", "Stragglers", "rank")[:1], [SLOW])
+    prometheus.until("the fleet's panel", lambda: shown("fleet", "Worst stragglers", "rank")[:1], [SLOW])
+    prometheus.until("the fallback", lambda: firing("TransportFallback", "reason"), {("SharedMemoryUnavailable",)})
+    assert shown("memory", "Fallbacks", "reason") == ["SharedMemoryUnavailable"] * 4
+    assert sorted(shown("group", "Ranks", "pod")) == sorted(map(name_of, 2 * ns.pods()))
+    prometheus.until("data in every panel", lambda: without_data(prometheus, QUERIES, ns.name, "g"), NEED_A_GPU)
+
+    metrics = exported(prometheus)
+    (rules,) = system.get("prometheusrule", RELEASE)["spec"]["groups"]
+    exprs = [query.expr for query in QUERIES] + [rule["expr"] for rule in rules["rules"]]
+    assert {expr: words for expr in exprs if (words := unknown_words(expr, metrics))} == {}
+    assert not [label for labels in metrics.values() for label in labels if label.startswith("exported_")]
+
+    first = name_of(ns.pods()[0])
+    for namespace, target in [(ns.name, f"{first}:9465"), (SYSTEM, f"{leader()}:9464")]:
+        text = system("get", "--raw", f"/api/v1/namespaces/{namespace}/pods/{target}/proxy/metrics")
+        done = promtool("check", "metrics", text=text)
+        assert "crossdock_" in text and (done.returncode, done.stdout + done.stderr) == (0, "")
+
+    # The runbook's first step.
+    assert f"rank {SLOW} in " in ns("exec", first, "-c", AGENT, "--", "crossdock", "status")
+
+    annotated = prometheus.query(f'crossdock_build_info{{job="annotations", namespace="{ns.name}", group="g"}}')
+    assert sorted(labels["rank"] for labels, _ in annotated) == ["0", "1", "2", "3"]
+
+    maps = system.get("configmaps", "-l", "grafana_dashboard=1")["items"]
+    installed = {name: json.loads(text) for item in maps for name, text in item["data"].items()}
+    assert installed == {f"crossdock-{name}.json": dashboard for name, dashboard in DASHBOARDS.items()}
+
+    lines = [json.loads(line) for line in ns.logs(first, AGENT).splitlines()]
+    assert any((line.get("group"), line.get("epoch")) == ("g", 1) for line in lines), lines
+
+
+def test_the_charts_monitoring_options():
+    def render(template, *settings):
+        only = f"templates/monitoring/{template}.yaml"
+        return helm("template", RELEASE, CHART, "-s", only, *(f"--set={setting}" for setting in settings))
+
+    assert "monitoring.coreos.com" not in helm("template", RELEASE, CHART)
+    monitor = render("podmonitor", "monitoring.podMonitor=true", "watchNamespaces={a,b}", "monitoring.labels.release=p")
+    assert 'matchNames: ["a","b"]' in monitor and "release: p" in monitor
+
+    enabled = "monitoring.rules.enabled=true,monitoring.rules.runbookUrl=https://example.com/runbook"
+    rules = render("rules", enabled, "monitoring.rules.disabled={CrossdockRankLost}")
+    assert "runbook_url: https://example.com/runbook#crossdockcallstalled" in rules and "RankLost" not in rules
+    with pytest.raises(Refused, match="there is no alert RankLost"):
+        render("rules", enabled, "monitoring.rules.disabled={RankLost}")
