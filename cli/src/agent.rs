@@ -71,7 +71,8 @@ pub fn run(args: Args) -> Result<()> {
         shared_dir: args.shared_dir,
         host_limit: args.host_limit,
     };
-    crate::runtime()?.block_on(async {
+    let runtime = crate::runtime()?;
+    let outcome = runtime.block_on(async {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let daemon = Daemon::start(config)?;
@@ -83,9 +84,15 @@ pub fn run(args: Args) -> Result<()> {
             _ = interrupt.recv() => false,
             _ = orphaned, if args.supervised => true,
         };
+        if !orphaned {
+            daemon.deliver().await;
+        }
         daemon.stop().await;
         // If `run` was killed, the last agent to go takes its directory along.
         let _ = directory.filter(|_| orphaned).map(std::fs::remove_dir);
         Ok(())
-    })
+    });
+    // A gRPC client's call may still be waiting on its thread.
+    runtime.shutdown_background();
+    outcome
 }

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use crossdock_core::coordinator::{Location, PodReport, RankReport, Standing};
+use crossdock_core::rendezvous::Address;
 use crossdock_core::units::clip;
 use crossdock_core::version::{Span, Versions};
-use crossdock_core::{Departure, Epoch, Error, ErrorKind, Rank};
+use crossdock_core::{CommId, Departure, Epoch, Error, ErrorKind, Rank};
 
 use crate::v1::{self, rank_report};
 
@@ -128,6 +129,24 @@ impl TryFrom<v1::PodReport> for PodReport {
             ranks: report.ranks.iter().map(rank).collect(),
             failure: report.failure.map(Into::into),
         })
+    }
+}
+
+impl From<Address> for v1::Address {
+    fn from(Address { communicator, step, source, destination, key }: Address) -> Self {
+        Self { communicator: communicator.0, step, source: source.0, destination: destination.0, key }
+    }
+}
+
+impl From<v1::Address> for Address {
+    fn from(v1::Address { communicator, step, source, destination, key }: v1::Address) -> Self {
+        Self {
+            communicator: CommId(communicator),
+            step,
+            source: Rank(source),
+            destination: Rank(destination),
+            key,
+        }
     }
 }
 

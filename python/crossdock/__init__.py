@@ -14,10 +14,11 @@ from crossdock._errors import (
     PeerLostError,
     TimeoutError,
 )
-from crossdock._native import __version__
+from crossdock._native import CancelToken, __version__
 
 __all__ = [
     "AbortedError",
+    "CancelToken",
     "CancelledError",
     "Communicator",
     "Error",

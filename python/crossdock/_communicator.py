@@ -3,24 +3,36 @@
 from __future__ import annotations
 
 import atexit
+import itertools
 import operator
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NoReturn, Self, TypeVar
 
 from crossdock import _native
-from crossdock._arrays import ADAPTERS
+from crossdock._arrays import ADAPTERS, received
 from crossdock._errors import Error, MismatchError
 
 ArrayT = TypeVar("ArrayT")
 # A list, tuple, NumPy array or torch tensor of integers.
 Counts = Sequence[int] | Any
 
+_CLOSED = "the communicator is closed; call init again"
 _CAPTURING = "the call was made during CUDA graph capture, which is not supported"
 
 # The whole group's communicator for each rank that this process holds, the latest last.
 _worlds: dict[tuple[int, int], Communicator] = {}
+# What ranks have handed over to themselves: the communicator's members, the rank, the step and the array.
+_handed: dict[str, tuple[list[int], int, int, Any]] = {}
+_hand_overs = itertools.count()
+
+
+def _drop_handed(members: list[int] | None, rank: int, step: int | None) -> None:
+    for name, entry in list(_handed.items()):
+        if entry[1] == rank and (members is None or (entry[0], entry[2]) == (members, step)):
+            _handed.pop(name, None)
 
 
 def init(group_key: int | None = None, timeout: float | None = None, rank: int | None = None) -> Communicator:
@@ -28,19 +40,30 @@ def init(group_key: int | None = None, timeout: float | None = None, rank: int |
 
     The caller is the pod's first rank plus LOCAL_RANK, or else `rank`, which lets threads be several ranks.
     """
-    return _world(_native.init(group_key, timeout, rank))
+    return _world(_native.init(group_key, timeout, rank, False, None))
+
+
+def init_local(timeout: float | None = None, size: int | None = None) -> Communicator:
+    """Like `init`, for a launcher whose RANK and WORLD_SIZE need not be the group's."""
+    return _world(_native.init(None, timeout, None, True, size))
 
 
 def _world(native: _native.Communicator) -> Communicator:
     new = Communicator(native)
     old = _worlds.pop((os.getpid(), new.rank), None)
     world = _worlds[os.getpid(), new.rank] = old if old is not None and old.epoch == new.epoch else new
+    if world is new:
+        _drop_handed(None, new.rank, None)
     return world
 
 
+def current() -> Communicator | None:
+    """The open communicator that `init` or `rejoin` last returned."""
+    return next((world for (pid, _), world in reversed(_worlds.items()) if pid == os.getpid()), None)
+
+
 def latest() -> Communicator:
-    """The communicator that `init` or `rejoin` last returned, or a new one."""
-    return next(reversed(_worlds.values())) if _worlds else init()
+    return current() or init()
 
 
 @atexit.register
@@ -56,7 +79,7 @@ def _is_capturing() -> bool:
 
 class _Closed:
     def __getattr__(self, name: str) -> NoReturn:
-        raise Error("the communicator is closed; call init again")
+        raise Error(_CLOSED)
 
 
 class Communicator:
@@ -111,6 +134,99 @@ class Communicator:
         if array is not None:
             return adapter.wrap(array, x), rows
         return _first_rows(out, sum(rows)), rows
+
+    def _collective(
+        self, op: str, x: Any, out: Any, counts: Counts | None, choice: object, timeout: float | None
+    ) -> tuple[Any, list[int]]:
+        try:
+            adapter = ADAPTERS[type(x)]
+            source = adapter.describe(x)
+            target = None if out is None else ADAPTERS[type(out)].describe_out(out)
+        except Exception as cause:
+            self._refuse(op, cause, timeout)
+        array, rows = self._native.collective(op, source, target, counts, choice, timeout)
+        return (out if array is None else adapter.wrap(array, x)), rows
+
+    def broadcast(self, x: ArrayT, root: int, *, out: ArrayT | None = None, timeout: float | None = None) -> ArrayT:
+        """Returns `root`'s array. The others' `x` only says what to expect. `out` may be `x` itself."""
+        result: ArrayT = self._collective("broadcast", x, out, None, root, timeout)[0]
+        return result
+
+    def all_gather(
+        self, x: ArrayT, *, out: ArrayT | None = None, recv_splits: Counts | None = None, timeout: float | None = None
+    ) -> tuple[ArrayT, list[int]]:
+        """Returns every rank's rows, in source order, and how many came from each."""
+        result, rows = self._collective("all_gather", x, out, recv_splits, None, timeout)
+        return _first_rows(result, sum(rows)), rows
+
+    def all_reduce(
+        self, x: ArrayT, op: str = "sum", *, out: ArrayT | None = None, timeout: float | None = None
+    ) -> ArrayT:
+        """Returns the sum, prod, min, max or avg of all ranks' arrays. `out` may be `x` itself."""
+        result: ArrayT = self._collective("all_reduce", x, out, None, op, timeout)[0]
+        return result
+
+    def reduce_scatter(
+        self,
+        x: ArrayT,
+        splits: Counts | None = None,
+        op: str = "sum",
+        *,
+        out: ArrayT | None = None,
+        timeout: float | None = None,
+    ) -> ArrayT:
+        """Reduces all ranks' arrays, and returns this rank's `splits[rank]` rows of that, or an equal share."""
+        result: ArrayT = self._collective("reduce_scatter", x, out, splits, op, timeout)[0]
+        return result
+
+    def send(self, x: Any, dst: int, key: str, step: int = 0, *, hand_over: bool = False) -> None:
+        """Sends a copy of `x` under `key` and returns at once. None marks a value that was not produced.
+
+        With `hand_over`, which is only for `dst == rank`, the receiver gets `x` itself and nothing is copied.
+        """
+        native = self._open()
+        try:
+            source, origin = (None, "") if x is None else (ADAPTERS[type(x)].describe(x), received.origin_of(x))
+            if hand_over and dst != self.rank:
+                raise ValueError("hand_over is only for a value that a rank sends to itself")
+        except (TypeError, ValueError, RuntimeError, BufferError) as cause:
+            raise MismatchError(f"send: {cause}", [self.members[self.rank]]) from None
+        if hand_over:
+            source, origin = None, f"handed {next(_hand_overs)}"
+            _handed[origin] = (self.members, self.members[self.rank], step, x)
+        try:
+            _native.send(native, source, origin, (dst, key, step))
+        except BaseException:
+            _handed.pop(origin, None)
+            raise
+
+    def recv(
+        self,
+        src: int,
+        key: str,
+        step: int = 0,
+        timeout: float | None = None,
+        device: Any = None,
+        cancel: _native.CancelToken | None = None,
+    ) -> Any:
+        """Waits for `src`'s next value under `key`: an array on the kind of memory it was sent from, or on `device`."""
+        array, origin = _native.recv(self._open(), (src, key, step), timeout, partial(received.place, device), cancel)
+        if array is not None:
+            return received.wrap(array, origin)
+        return _handed.pop(origin, [None])[-1] if src == self.rank else None
+
+    def cleanup(self, step: int) -> None:
+        """Frees the step's unreceived values from and to this rank, and cancels the receives that wait for them."""
+        _native.cleanup(self._open(), step)
+        _drop_handed(self.members, self.members[self.rank], step)
+
+    def _open(self) -> _native.Communicator:
+        if isinstance(self._native, _Closed):
+            raise Error(_CLOSED)
+        return self._native
+
+    def _exit_on_unconfirmed_failure(self, exit: bool) -> None:
+        self._native.exit_on_unconfirmed_failure(exit)
 
     def barrier(self, timeout: float | None = None) -> None:
         """Returns once every rank has called it."""

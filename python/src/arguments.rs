@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crossdock::{Device, Error, Result, View, ViewMut};
+use crossdock::{Device, Error, Reduction, Result, View, ViewMut};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyInt, PyList, PyTuple};
@@ -97,6 +97,21 @@ pub fn ranks(name: &str, value: &Bound<'_, PyAny>) -> Result<Vec<i64>> {
         .enumerate()
         .map(|(index, item)| integer(|| format!("{name}[{index}]"), &item))
         .collect()
+}
+
+pub fn index(name: &str, value: &Bound<'_, PyAny>) -> Result<usize> {
+    let number = integer(|| name.into(), value)?;
+    usize::try_from(number).map_err(|_| Error::invalid(format!("{name} is {number}, which is negative")))
+}
+
+pub fn reduction(value: &Bound<'_, PyAny>) -> Result<Reduction> {
+    let found = value
+        .extract::<&str>()
+        .ok()
+        .and_then(|name| Reduction::ALL.iter().copied().find(|known| known.label() == name));
+    found.ok_or_else(|| {
+        Error::invalid(format!("op is {}, but it must be sum, prod, min, max or avg", shown(value)))
+    })
 }
 
 pub fn device(ordinal: i64) -> Device {

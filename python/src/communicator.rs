@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crossdock::{AllToAll, Device, Error, Init, Op, Placement, Result};
+use crossdock::{AllToAll, Device, Error, Init, Op, Out, Placement, Reduction, Result};
 use pyo3::prelude::*;
 
 use crate::arguments::{self, DType, Operand, counts};
@@ -19,19 +19,25 @@ pub fn local<T>(py: Python<'_>, result: Result<T>) -> PyResult<T> {
     result.map_err(|error| raise(py, error))
 }
 
+fn op_named(name: &str) -> Op {
+    Op::ALL.iter().copied().find(|op| op.label() == name).unwrap_or(Op::AllToAll)
+}
+
 #[pyfunction]
 pub fn init(
     py: Python<'_>,
     group_key: &Any<'_>,
     timeout: &Any<'_>,
     rank: &Any<'_>,
+    ignore_launcher: bool,
+    size: Option<i64>,
 ) -> PyResult<Communicator> {
     let number = |name: &str, value: &Any<'_>| {
         local(py, (!value.is_none()).then(|| arguments::integer(|| name.into(), value)).transpose())
     };
     let (group_key, rank) = (number("group_key", group_key)?, number("rank", rank)?);
     blocking(py, local(py, arguments::timeout(timeout))?, |limits| {
-        Init { group_key, rank, limits, ..Init::default() }.join()
+        Init { group_key, rank, ignore_launcher, size, limits, ..Init::default() }.join()
     })
     .map(Communicator)
 }
@@ -71,7 +77,7 @@ impl Communicator {
 
     /// Raises, on every rank, what Python found wrong with this rank's arguments.
     fn refuse(&self, py: Python<'_>, op: &str, cause: String, timeout: &Any<'_>) -> PyResult<()> {
-        let op = Op::ALL.iter().copied().find(|known| known.label() == op).unwrap_or(Op::AllToAll);
+        let op = op_named(op);
         self.tell(py, op, self.timeout(op, timeout)?, Error::invalid(cause))
     }
 
@@ -103,6 +109,44 @@ impl Communicator {
                 None => self.0.all_to_all_with(x, options).map(|(array, rows)| (Some(array.into()), rows)),
             }
         })
+    }
+
+    /// Any other collective, by name. `counts` is its splits or `recv_splits`, and `choice` its root or op.
+    fn collective(
+        &self,
+        op: &str,
+        x: &Any<'_>,
+        out: &Any<'_>,
+        splits: &Any<'_>,
+        choice: &Any<'_>,
+        timeout: &Any<'_>,
+    ) -> PyResult<(Option<Array>, Vec<usize>)> {
+        let (py, op) = (x.py(), op_named(op));
+        let timeout = self.timeout(op, timeout)?;
+        let read = || {
+            let (root, reduction) = match op {
+                Op::Broadcast => (arguments::index("root", choice)?, Reduction::Sum),
+                Op::AllGather => (0, Reduction::Sum),
+                _ => (0, arguments::reduction(choice)?),
+            };
+            let splits = counts(if op == Op::AllGather { "recv_splits" } else { "splits" }, splits)?;
+            Ok((Operand::read(x)?, Operand::read_optional(out)?, splits, root, reduction))
+        };
+        let (x, out, splits, root, reduction) = self.checked(py, op, timeout, read())?;
+        let views =
+            || Ok((x.view()?, out.as_ref().map(Operand::view_mut).transpose()?.map_or(Out::Pool, Out::Into)));
+        let (x, out) = self.checked(py, op, timeout, views())?;
+        let (array, rows) = blocking(py, timeout, |limits| match op {
+            Op::AllGather => self.0.all_gather(x, splits.as_deref(), out, limits),
+            Op::Broadcast => Ok((self.0.broadcast(x, root, out, limits)?, Vec::new())),
+            Op::AllReduce => Ok((self.0.all_reduce(x, reduction, out, limits)?, Vec::new())),
+            _ => Ok((self.0.reduce_scatter(x, splits.as_deref(), reduction, out, limits)?, Vec::new())),
+        })?;
+        Ok((array.map(Into::into), rows))
+    }
+
+    fn exit_on_unconfirmed_failure(&self, exit: bool) {
+        self.0.exit_on_unconfirmed_failure(exit);
     }
 
     fn barrier(&self, timeout: &Any<'_>) -> PyResult<()> {

@@ -56,3 +56,19 @@ def fresh():
     yield start
     for group in groups:
         group.close()
+
+
+def pytest_runtest_logreport(report):
+    """A borrowed GPU machine may cut a run short, so each failure is also written down as it happens."""
+    if report.failed and (path := os.environ.get("CROSSDOCK_FAILURES")) and not os.environ.get("PYTEST_XDIST_WORKER"):
+        with open(path, "a") as file:
+            file.write(f"{report.nodeid}\n{report.longreprtext}\n\n")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Under `-n N --dist loadgroup`, one worker holds each set of shared groups, or their contexts fill the GPU."""
+    for item in items:
+        if config.pluginmanager.hasplugin("xdist") and "shared" in item.fixturenames:
+            path = getattr(item, "callspec", None) and item.callspec.params.get("path")
+            item.add_marker(pytest.mark.xdist_group(path.setting if path else "any"))

@@ -42,6 +42,8 @@ def test_a_freed_block_waits_for_the_streams_that_used_it(shared):
     def _(comm):
         import torch
 
+        # A kernel's first launch loads it, which waits for the whole device.
+        torch.empty(2**20, dtype=torch.int32, device="cuda").fill_(0)
         side = torch.cuda.Stream()
         for made_on in (side, torch.cuda.current_stream()):
             with torch.cuda.stream(made_on):

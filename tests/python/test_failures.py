@@ -255,3 +255,20 @@ def test_strangers_get_a_bounded_refusal_and_disturb_no_one(fresh):
     assert b"protocol versions 9-9" in future.recv(1000)
     assert group.run(lambda comm: comm.subgroup().barrier() or comm.epoch) == [1, 1]
     assert b"no handshake" in reply(silent, b"")
+
+
+def test_a_stopped_agent_does_not_hold_a_call_that_needs_memory(fresh):
+    group = fresh(2, heartbeatTimeout="10m")
+    group.run(lambda comm: setattr(sys, "comm", comm) or comm.barrier())
+    os.kill(group.agent_pid(1), signal.SIGSTOP)
+    call = lambda: str(
+        raises(crossdock.TimeoutError, lambda: sys.comm.all_to_all(np.ones(2**22), timeout=0.5), ranks=[1])
+    )
+    assert all("usable" not in message for message in group.run(call))
+
+
+def test_a_pods_idle_memory_goes_to_the_rank_that_needs_it(fresh):
+    group = fresh(2, ranksPerPod=2, memory={"hostLimit": "1500Mi"})
+    group.run(lambda comm: None)
+    for rank in (0, 1):
+        assert group.run(lambda comm: len(comm.empty(2**30, "u1")), [rank]) == [2**30]

@@ -1,5 +1,6 @@
 """What an all-to-all must return, on every path."""
 
+import dataclasses
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -24,6 +25,10 @@ def test_two_ranks(shared, path):
 
 
 def test_two_ranks_as_threads_of_one_process(fresh, path):
+    if path.transport == "nccl":
+        # One process is one host to NCCL, so its threads need a GPU each. Auto finds that they share one.
+        path = dataclasses.replace(path, setting="Auto")
+
     def as_rank(rank):
         comm = crossdock.init(rank=rank)
         values, splits = INPUTS[rank]
@@ -147,7 +152,7 @@ def test_random_sparse_splits_agree_with_a_plain_reference(shared, path):
     @shared(4, path).run
     def _(comm):
         me, held = comm.rank, []
-        for seed in range(2000 if path.transport in ("shm", "tcp") and path.device == "cpu" else 1000):
+        for seed in range(2000):
             rng = np.random.default_rng(seed)
             counts = rng.integers(0, 9, (4, 4)) * (rng.random((4, 4)) < rng.random())
             width = int(rng.choice([1, 7, 128, 4099, 70_001], p=[0.3, 0.3, 0.2, 0.15, 0.05]))
@@ -216,7 +221,9 @@ def test_a_rank_that_exits_right_after_its_last_call_fails_no_one(fresh, path, h
         x = path.array(np.full(3 * 2**22 * (comm.rank == 0), 5, "i4"))
         out, _ = comm.all_to_all(x, [0, len(x) // 2, len(x) // 2])
         if comm.rank == 0:
-            comm.close() if how == "close" else comm.synchronize()
+            if how == "close" or path.transport == "nccl":
+                # NCCL sends from this process, which must let it finish.
+                comm.close()
             os._exit(0)
         return int(path.values(out).sum())
 
@@ -245,8 +252,9 @@ def test_metrics_count_exactly_what_was_sent_and_how(shared, path):
             ("cpu", "tcp"): [own, 0, 0, 0],
             ("cuda", "cuda"): [0, 0, 0, own + other],
             ("cuda", "tcp"): [0, other, other, own],
+            ("cuda", "nccl"): [0, 0, 0, 0],
         }[path.device, path.transport]
         # Over TCP, the first bytes of a block may have been read along with the frame before it.
         assert 0 <= moved[3] - copies[0] <= (2**14 + 64 if path.transport == "tcp" else 0)
         assert moved[:3] + moved[4:] == [own, other, other, *copies[1:]]
-        assert metric("copy_seconds_total") > seconds
+        assert (metric("copy_seconds_total") > seconds) == any(copies)

@@ -65,7 +65,7 @@ impl Communicator {
         options: AllToAll<'_>,
     ) -> Result<(Array, Vec<usize>)> {
         let input = input.into();
-        let Received { block, rows } = self.exchange_rows(&input, None, options)?;
+        let Received { block, rows, .. } = self.exchange_rows(&input, None, options)?;
         Ok((Array::like(&input, rows.iter().sum(), block), rows))
     }
 

@@ -112,6 +112,10 @@ impl<'a> View<'a> {
         &self.shape
     }
 
+    pub(crate) fn rows(&self) -> usize {
+        self.shape.first().copied().unwrap_or(1)
+    }
+
     pub(crate) fn row_shape(&self) -> &[usize] {
         self.shape.get(1..).unwrap_or_default()
     }
@@ -230,9 +234,15 @@ impl Array {
 
     /// The elements of a host array, to be written.
     pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
-        let span = self.host_span(T::DTYPE)?;
-        // SAFETY: as in `as_bytes`; blocks are aligned to 256 and any bits are a `T`.
-        Ok(unsafe { std::slice::from_raw_parts_mut(span.pointer().cast(), span.len / size_of::<T>()) })
+        self.host_span(T::DTYPE)?;
+        self.as_mut_bytes().map(bytemuck::cast_slice_mut)
+    }
+
+    /// The bytes of a host array, to be written.
+    pub fn as_mut_bytes(&mut self) -> Result<&mut [u8]> {
+        let span = self.host_span(&self.dtype)?;
+        // SAFETY: as in `as_bytes`.
+        Ok(unsafe { std::slice::from_raw_parts_mut(span.pointer(), span.len) })
     }
 
     /// Once dropped, a GPU array's memory waits for the work on the stream it was made on. This adds another.
@@ -240,13 +250,16 @@ impl Array {
     /// # Safety
     /// `stream` is a stream of the array's GPU that outlives the memory's return to the pool.
     pub unsafe fn also_used_on(&mut self, stream: usize) -> Result<()> {
-        if let (Some(block), Device::Cuda(ordinal), true) =
-            (&mut self.block, self.device, stream != self.stream)
-        {
+        if stream == self.stream { Ok(()) } else { self.fence_on([self.stream, stream]) }
+    }
+
+    /// Callers pass only streams that they have been vouched.
+    pub(crate) fn fence_on<const N: usize>(&mut self, streams: [usize; N]) -> Result<()> {
+        if let (Some(block), Device::Cuda(ordinal)) = (&mut self.block, self.device) {
             let gpu = Gpu::get(ordinal)?;
-            // SAFETY: the caller vouches for the one, and whoever made the array did for the other.
+            // SAFETY: as above.
             block.set_fence(Box::new(StreamFence::new(
-                [self.stream, stream].map(|handle| unsafe { Stream::new(gpu, handle) }),
+                streams.map(|handle| unsafe { Stream::new(gpu, handle) }),
             )));
         }
         Ok(())

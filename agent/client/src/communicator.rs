@@ -23,9 +23,9 @@ pub struct Communicator {
 /// Where [`Communicator::empty_on`] puts an array.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Placement {
-    device: Device,
+    pub(crate) device: Device,
     numa_node: Option<i64>,
-    stream: usize,
+    pub(crate) stream: usize,
 }
 
 impl Placement {
@@ -95,9 +95,14 @@ impl Communicator {
     }
 
     /// Confirms every earlier call, or fails with what ended the epoch.
-    pub fn synchronize<'a>(&self, _limits: impl Into<Limits<'a>>) -> Result<()> {
-        self.channel.check_process()?;
-        self.channel.membership.check()
+    pub fn synchronize<'a>(&self, limits: impl Into<Limits<'a>>) -> Result<()> {
+        self.channel.synchronize(limits.into())
+    }
+
+    /// On the NCCL path a call can fail after it has returned. With this set, such a failure ends the
+    /// process before the stream is released, so that no later kernel sees the call's output.
+    pub fn exit_on_unconfirmed_failure(&self, exit: bool) {
+        self.channel.memory.exits_on_unconfirmed_failure.store(exit, std::sync::atomic::Ordering::Relaxed);
     }
 
     /// Takes this rank's turn in a call whose arguments are known to be bad, so that every rank gets the
@@ -141,7 +146,10 @@ impl Communicator {
         self.channel.check_process()?;
         // SAFETY: the views vouch for their memory and streams.
         unsafe {
-            self.channel.memory.copy(to.raw, from.raw, if from.stream == 0 { to.stream } else { from.stream })
+            self.channel
+                .memory
+                .start_copy(to.raw, from.raw, if from.stream == 0 { to.stream } else { from.stream })?
+                .wait()
         }
     }
 

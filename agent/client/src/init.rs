@@ -30,9 +30,17 @@ pub fn init() -> Result<Communicator> {
 pub struct Init<'a> {
     /// The group that the caller expects to be in.
     pub group_key: Option<i64>,
+    /// The size that the caller expects its group to have.
+    pub size: Option<i64>,
     /// One of the pod's ranks, in place of `LOCAL_RANK`. Threads can so be several ranks.
     pub rank: Option<i64>,
-    /// The agent's socket, in place of `CROSSDOCK_SOCKET`. `RANK` and `WORLD_SIZE` are then not checked.
+    /// In place of `LOCAL_RANK`.
+    pub local_rank: Option<i64>,
+    /// Fails, where it would otherwise return the communicator that this process already has for the rank.
+    pub exclusive: bool,
+    /// Leaves `RANK` and `WORLD_SIZE` unchecked, for a launcher that has its own numbering.
+    pub ignore_launcher: bool,
+    /// The agent's socket, in place of `CROSSDOCK_SOCKET`.
     pub socket: Option<PathBuf>,
     /// The deadline, in place of the group's `formationTimeout`.
     pub limits: Limits<'a>,
@@ -90,7 +98,7 @@ impl Init<'_> {
         let rank = self.rank_in(&pod)?;
         let slot = SESSIONS.lock().entry((std::process::id(), socket, rank)).or_default().clone();
         let mut slot = slot.lock();
-        let session = match slot.upgrade().filter(|session| session.check_open().is_ok()) {
+        let session = match slot.upgrade().filter(|session| !self.exclusive && session.check_open().is_ok()) {
             Some(session) => session,
             None => Session::open(uplink, rank, pod.spec)?,
         };
@@ -108,8 +116,9 @@ impl Init<'_> {
                 "group_key is {key}, but this pod is in group {group} with key {actual}; pass group_key={actual} or none"
             ));
         }
-        let believed = |name| if self.socket.is_some() { Ok(None) } else { environment::number(name) };
-        if let Some(size) = believed("WORLD_SIZE")?.filter(|&size| size != i64::from(spec.size)) {
+        let believed = |name| if self.ignore_launcher { Ok(None) } else { environment::number(name) };
+        if let Some(size) = self.size.or(believed("WORLD_SIZE")?).filter(|&size| size != i64::from(spec.size))
+        {
             return refuse(format!(
                 "WORLD_SIZE is {size}, but group {group} has size {}; make the launcher and the group's size agree, or unset WORLD_SIZE",
                 spec.size
@@ -125,7 +134,8 @@ impl Init<'_> {
                 ))
             });
         }
-        let local = environment::number("LOCAL_RANK")?;
+        let local =
+            if self.local_rank.is_some() { self.local_rank } else { environment::number("LOCAL_RANK")? };
         let Some(&rank) = usize::try_from(local.unwrap_or(0)).ok().and_then(|local| ranks.get(local)) else {
             let (local, count) = (local.unwrap_or(0), ranks.len());
             return refuse(format!(

@@ -20,16 +20,20 @@
 
 mod all_to_all;
 mod array;
+mod collectives;
 mod communicator;
 mod environment;
 mod init;
+mod rendezvous;
 mod session;
 mod subgroup;
 mod uplink;
 
 pub use all_to_all::AllToAll;
 pub use array::{Array, Element, View, ViewMut};
+pub use collectives::{InPlace, Out};
 pub use communicator::{Communicator, Placement};
-pub use crossdock_core::{DType, Epoch, Error, ErrorKind, Op, Rank, Result, Transport};
+pub use crossdock_core::{DType, Epoch, Error, ErrorKind, Op, Rank, Reduction, Result, Transport};
 pub use crossdock_engine::{Device, Limits};
 pub use init::{Init, Pod, init};
+pub use rendezvous::{CancelToken, Key, Receive, Value};

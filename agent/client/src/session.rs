@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
-use crossdock_core::spec::{GroupSpec, TransportPolicy};
+use crossdock_core::spec::GroupSpec;
 use crossdock_core::version::SPOKEN;
 use crossdock_core::{CommId, Epoch, Error, ErrorKind, Rank, Result};
 use crossdock_engine::{Channel, Limits, Memory};
@@ -15,6 +15,7 @@ use crossdock_memory::ledger::Ledger;
 use crossdock_proto::v1::{self, event, request};
 use parking_lot::Mutex;
 
+use crate::rendezvous::{Inbox, Outbox};
 use crate::uplink::{Closing, Patience, Uplink, unexpected};
 use crate::{Communicator, environment};
 
@@ -24,7 +25,10 @@ const LOCAL_ANSWER: Duration = Duration::from_secs(5);
 pub(crate) struct Session {
     rank: Rank,
     spec: GroupSpec,
-    uplink: Arc<Uplink>,
+    pub uplink: Arc<Uplink>,
+    pub outbox: Arc<Outbox>,
+    pub inbox: Inbox,
+    transfers: AtomicU64,
     memory: Arc<Memory>,
     process: Process,
     closed: AtomicBool,
@@ -50,24 +54,22 @@ fn hello(uplink: &Uplink, rank: Rank, ledger: &Ledger, patience: &Patience<'_>) 
 
 impl Session {
     pub fn open(uplink: Closing, rank: Rank, spec: GroupSpec) -> Result<Arc<Self>> {
-        if matches!(spec.transport, TransportPolicy::Nccl | TransportPolicy::Rdma) {
-            return Err(Error::other(format!(
-                "transport {:?} is not available in this version; use Auto",
-                spec.transport
-            )));
-        }
         crossdock_proto::packet::raise_file_limit();
         let ledger =
             Ledger::create().map_err(|error| Error::other(format!("cannot make shared memory: {error}")))?;
         let host_limit = hello(&uplink, rank, &ledger, &Patience::brief(LOCAL_ANSWER))?;
+        let memory = Arc::new(Memory::new(&spec, host_limit, ledger, uplink.shared(), uplink.shared()));
+        memory.check_transport(spec.transport, rank)?;
         let uplink = uplink.keep();
-        let memory =
-            Arc::new(Memory::new(spec.memory.clone(), host_limit, ledger, uplink.clone(), uplink.clone()));
-        uplink.serve(rank, &memory);
+        let outbox = Arc::<Outbox>::default();
+        uplink.serve(rank, &memory, &outbox);
         Ok(Arc::new(Self {
             rank,
             spec,
             uplink,
+            outbox,
+            inbox: Inbox::default(),
+            transfers: AtomicU64::new(0),
             memory,
             process: Process::current(),
             closed: AtomicBool::new(false),
@@ -79,6 +81,11 @@ impl Session {
     #[inline]
     pub fn check_open(&self) -> Result<()> {
         if self.closed.load(SeqCst) { Err(Self::closed_error()) } else { Ok(()) }
+    }
+
+    /// Numbers sends and receives, for status.
+    pub fn next_transfer(&self) -> u64 {
+        self.transfers.fetch_add(1, SeqCst) + 1
     }
 
     fn closed_error() -> Error {
@@ -111,30 +118,43 @@ impl Session {
         self.subgroups.lock().clear();
         let membership = loop {
             self.check_open()?;
-            if !self.uplink.is_connected() {
-                // A sidecar is restarted in place, and the kubelet may take a while over it.
-                patience.until(|nap| {
-                    self.check_open()?;
-                    Ok(self.uplink.reconnect().inspect_err(|_| std::thread::sleep(nap)).ok())
-                })?;
-                hello(&self.uplink, self.rank, &self.memory.ledger, patience)?;
-                self.uplink.repeat_facts();
-            }
-            match self.uplink.join(patience) {
-                Err(error) if error.kind == ErrorKind::PeerLost && !self.uplink.is_connected() => {}
+            match self.reconnect(patience).and_then(|()| self.uplink.join(patience)) {
+                Err(error) if error.kind == ErrorKind::PeerLost && !self.uplink.is_connected() => {
+                    patience.check()?
+                }
                 result => break result?,
             }
         };
+        // Only now is it certain that no receiver can take them for whole.
+        drop(self.outbox.take_all());
+        self.inbox.clear();
         self.memory.look_for_gpu();
         let members = (0..membership.spec.size).map(Rank).collect();
         Channel::new(membership, self.memory.clone(), CommId(0), members)
+    }
+
+    /// A sidecar is restarted in place, and the kubelet may take a while over it.
+    fn reconnect(&self, patience: &Patience<'_>) -> Result<()> {
+        if !self.uplink.is_connected() {
+            patience.until(|nap| {
+                self.check_open()?;
+                std::thread::sleep(nap / 5);
+                Ok(self.uplink.reconnect().ok())
+            })?;
+            hello(&self.uplink, self.rank, &self.memory.ledger, patience)?;
+            self.uplink.repeat_facts();
+        }
+        Ok(())
     }
 
     pub fn close(&self) {
         if self.closed.swap(true, SeqCst) {
             return;
         }
+        let membership = self.uplink.membership().inspect(|membership| self.outbox.flush(membership));
+        let delivers = membership.is_some_and(|membership| !membership.has_ended());
         self.uplink.leave_epoch(Self::closed_error());
+        self.inbox.clear();
         self.subgroups.lock().clear();
         self.memory.close();
         // Once this is answered, another process can take the rank at once.
@@ -144,6 +164,11 @@ impl Session {
             &Patience::brief(Duration::from_secs(1)),
         );
         self.uplink.disconnect();
+        let unreceived = self.outbox.take_all();
+        if delivers {
+            // The agent goes on serving them, so their memory must stay as it is.
+            std::mem::forget(unreceived);
+        }
     }
 }
 

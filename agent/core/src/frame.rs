@@ -39,6 +39,13 @@ pub mod flag {
     pub const ONE_NODE: u32 = 1 << 8;
     /// Peers on the GPU can map the rank's device pool.
     pub const POOL_SHARED: u32 = 1 << 9;
+    /// The rank could give this call to NCCL.
+    pub const NCCL: u32 = 1 << 10;
+    /// Whether the buffers that NCCL would be given are registered with it.
+    pub const SENDS_POOLED: u32 = 1 << 11;
+    pub const SENDS_PLAIN: u32 = 1 << 12;
+    pub const RECEIVES_POOLED: u32 = 1 << 13;
+    pub const RECEIVES_PLAIN: u32 = 1 << 14;
 }
 
 /// The first round: what a rank tells one peer about its call.

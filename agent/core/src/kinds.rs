@@ -36,12 +36,14 @@ labelled! {
         AllGather = "all_gather",
         AllReduce = "all_reduce",
         ReduceScatter = "reduce_scatter",
-        Reduce = "reduce",
-        Gather = "gather",
-        Scatter = "scatter",
         Send = "send",
         Recv = "recv",
     }
+}
+
+labelled! {
+    /// How a reduction combines elements. An integer average is the wrapped sum, divided towards zero.
+    Reduction { Sum = "sum", Prod = "prod", Min = "min", Max = "max", Avg = "avg" }
 }
 
 labelled! {

@@ -52,6 +52,7 @@ crate::function_table! {
         fn cuStreamQuery(Handle) -> c_int;
         fn cuStreamSynchronize(Handle) -> c_int;
         fn cuStreamIsCapturing(Handle, *mut c_int) -> c_int;
+        fn cuThreadExchangeStreamCaptureMode(*mut c_int) -> c_int;
         fn cuStreamWaitEvent(Handle, Handle, c_uint) -> c_int;
         fn cuEventCreate(*mut Handle, c_uint) -> c_int;
         fn cuEventRecord(Handle, Handle) -> c_int;

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use crate::Stream;
 use crate::driver::{Driver, Handle, cu, driver, loaded};
 
-const MOST_GPUS: usize = 64;
+static GPUS: [OnceLock<Gpu>; 64] = [const { OnceLock::new() }; 64];
 
 /// Lives as long as the process does, as its context must.
 pub struct Gpu {
@@ -45,7 +45,6 @@ impl Gpu {
     /// The GPU with this ordinal. The first call starts CUDA, if nothing else has.
     #[inline]
     pub fn get(ordinal: u32) -> Result<&'static Self> {
-        static GPUS: [OnceLock<Gpu>; MOST_GPUS] = [const { OnceLock::new() }; MOST_GPUS];
         static OPENING: Mutex<()> = Mutex::new(());
         let slot =
             GPUS.get(ordinal as usize).ok_or_else(|| Error::other(format!("there is no GPU {ordinal}")))?;
@@ -57,6 +56,12 @@ impl Gpu {
             Some(gpu) => Ok(gpu),
             None => Self::open(ordinal).map(|gpu| slot.get_or_init(|| gpu)),
         }
+    }
+
+    /// The GPU with this [`Self::id`], among those that the process uses.
+    pub fn find(id: u64) -> Result<&'static Self> {
+        let found = GPUS.iter().filter_map(OnceLock::get).find(|gpu| gpu.id == id);
+        found.ok_or_else(|| Error::other("the value lies on a GPU that this process does not use"))
     }
 
     /// How many GPUs this process sees. This starts the driver, but makes no context.
@@ -157,6 +162,22 @@ impl Gpu {
         // SAFETY: the pointers are to locals.
         unsafe { cu!(self.driver, cuMemGetInfo_v2(&mut free, &mut total))? };
         Ok((free, total))
+    }
+
+    /// Whether the driver is installed. This starts nothing.
+    pub fn check_driver() -> Result<()> {
+        driver().map(drop)
+    }
+
+    /// Keeps this thread's queries from breaking a graph that another thread is capturing.
+    pub fn allow_queries_during_capture(&self) {
+        const RELAXED: i32 = 2;
+        // SAFETY: the pointer is to a temporary.
+        unsafe { (self.driver.cuThreadExchangeStreamCaptureMode)(&mut { RELAXED }) };
+    }
+
+    pub fn supports_dma_buf(&self) -> bool {
+        self.supports(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED)
     }
 
     pub(crate) fn supports(&self, attribute: CUdevice_attribute) -> bool {

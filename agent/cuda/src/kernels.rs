@@ -2,7 +2,8 @@
 
 use std::ffi::{CStr, c_void};
 
-use crossdock_core::Result;
+use crossdock_core::reduce::Scalar;
+use crossdock_core::{Reduction, Result};
 use crossdock_memory::Span;
 
 use crate::Stream;
@@ -52,6 +53,30 @@ impl Stream {
             unsafe { self.launch(c"copy_pieces", tiles, &batch)? };
         }
         Ok(())
+    }
+
+    /// Queues the fold of `from`, which is blocks as long as `to`, into `to`.
+    ///
+    /// # Safety
+    /// Both are this GPU's memory, aligned for `scalar` and valid until the kernel has run; `to` is not empty.
+    pub unsafe fn reduce_blocks(
+        self,
+        to: Span,
+        from: Span,
+        scalar: Scalar,
+        reduction: Reduction,
+    ) -> Result<()> {
+        #[repr(C)]
+        struct Reduce(usize, usize, usize, [i32; 3]);
+        let count = to.len / scalar.size();
+        let job = Reduce(
+            to.address,
+            from.address,
+            count,
+            [(from.len / to.len) as i32, scalar as i32, reduction as i32],
+        );
+        // SAFETY: `Reduce` is laid out as the kernel's is, and the caller vouches for the spans.
+        unsafe { self.launch(c"reduce_blocks", count.div_ceil(THREADS as usize).min(1 << 16), &job) }
     }
 
     /// # Safety

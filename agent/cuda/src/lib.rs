@@ -5,11 +5,13 @@
 mod driver;
 mod gpu;
 mod kernels;
+pub mod nccl;
 mod pin;
 mod pointer;
 mod regions;
 mod stream;
 mod table;
+mod trace;
 
 pub use gpu::Gpu;
 pub use kernels::Piece;
@@ -17,6 +19,7 @@ pub use pin::Pinning;
 pub use pointer::classify;
 pub use regions::{DeviceSource, Imported, Plain};
 pub use stream::{Event, Stream, StreamFence};
+pub use trace::Range;
 
 #[doc(hidden)]
 pub use libloading;

@@ -15,7 +15,7 @@ use tokio::sync::watch;
 
 use crate::listen::{self, SocketFile};
 use crate::state::State;
-use crate::{Config, coordinator, metrics, peers, ranks, watchdog};
+use crate::{Config, api, coordinator, metrics, peers, ranks, rendezvous, watchdog};
 
 pub(crate) struct Agent {
     pub config: Config,
@@ -80,7 +80,8 @@ impl Daemon {
         let metrics_listener = listen::tcp(metrics::address(&config), "metrics")?;
         let (rank_listener, rank_file) =
             listen::unix(&packet::rank_socket(&config.socket), SocketType::SEQPACKET)?;
-        let mut files = vec![rank_file];
+        let (api_listener, api_file) = listen::unix(&config.socket, SocketType::STREAM)?;
+        let mut files = vec![rank_file, api_file];
         let mut location = Location {
             incarnation: u64::from_le_bytes(random()?),
             address: peer_listener.local_addr()?,
@@ -110,12 +111,18 @@ impl Daemon {
             Arc::new(Agent { config, location, state: Mutex::new(state), changed: watch::Sender::new(()) });
         let metrics = metrics_listener.local_addr()?;
         tokio::spawn(ranks::serve(agent.clone(), UnixListener::from_std(rank_listener.into())?));
+        tokio::spawn(api::serve(agent.clone(), UnixListener::from_std(api_listener.into())?));
         tokio::spawn(peers::serve_tcp(agent.clone(), peer_listener));
         neighbours.map(|listener| tokio::spawn(peers::serve_unix(agent.clone(), listener)));
         tokio::spawn(metrics::serve(agent.clone(), metrics_listener));
         tokio::spawn(coordinator::attend(agent.clone()));
         tokio::spawn(watchdog::watch(agent.clone()));
         Ok(Self { agent, metrics, _files: files })
+    }
+
+    /// Waits until ranks elsewhere have received what this pod's have sent, within a pod's usual grace period.
+    pub async fn deliver(&self) {
+        self.agent.within(Duration::from_secs(25), |state| (!rendezvous::is_owed(state)).then_some(())).await;
     }
 
     /// Lets the coordinator hear how the ranks ended, so that a finished pod is not taken for a lost one.

@@ -3,6 +3,8 @@
 #![forbid(unsafe_code)]
 
 mod agent;
+mod api;
+mod authority;
 mod config;
 mod coordinator;
 mod failure;
@@ -10,6 +12,7 @@ mod listen;
 mod metrics;
 mod peers;
 mod ranks;
+mod rendezvous;
 mod state;
 pub mod status;
 mod watchdog;

@@ -15,6 +15,7 @@ use ring::hmac;
 use tokio::sync::mpsc;
 
 use crate::metrics::Totals;
+use crate::rendezvous::Values;
 
 pub(crate) type Outbox = mpsc::UnboundedSender<(v1::Event, Option<OwnedFd>)>;
 
@@ -43,6 +44,8 @@ pub(crate) struct Tenant {
     pub joining: Option<u64>,
     pub reserved: u64,
     pub host_limit: u64,
+    /// Requests to trim that it has not answered.
+    pub trims_owed: u32,
 }
 
 #[derive(Default)]
@@ -78,6 +81,7 @@ pub(crate) struct State {
     pub gone: BTreeMap<Rank, Departure>,
     pub refusal: Option<Error>,
     pub coordinator: Contact,
+    pub values: Values,
     pub warnings: BTreeMap<String, v1::Warning>,
 }
 
@@ -179,6 +183,7 @@ impl State {
                 cause: Some((&cause).into()),
             }));
             self.ended = Some(cause);
+            self.values.table.clear(|_| true);
         }
     }
 

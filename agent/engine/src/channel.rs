@@ -2,22 +2,24 @@
 //! the ledger, and what happens when it fails.
 
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use crossdock_core::frame::mix;
 use crossdock_core::spec::TransportPolicy;
-use crossdock_core::{CommId, Error, ErrorKind, Op, Rank, Result, Transport};
+use crossdock_core::{CommId, Direction, Error, Op, Rank, Result, Transport};
 use crossdock_memory::fork::{Private, Process};
-use crossdock_memory::ledger::{self, BUCKETS, LaneSlot, NAMED_PEERS, RECENT, now, state};
+use crossdock_memory::ledger::{LaneSlot, now};
 use parking_lot::{Mutex, MutexGuard};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use crate::copy::Copier;
 use crate::exchange::Share;
 use crate::link::{Link, ShmLink, TcpLink, inline_limit};
-use crate::wait::Wait;
-use crate::{Buffer, Membership, Memory};
+use crate::nccl::{NcclLink, Unconfirmed};
+use crate::rdma::QueuePair;
+use crate::wait::{DEADLINE, Wait};
+use crate::{Buffer, Membership, Memory, Record};
 
 /// How long a leaving rank waits for its last bytes to be acknowledged. Its network may go with it.
 const LINGER: Duration = Duration::from_secs(5);
@@ -59,6 +61,7 @@ pub(crate) struct Peer {
     /// Its row in the ledger's byte counts.
     pub row: usize,
     pub link: Option<Link>,
+    pub rdma: Option<QueuePair>,
     dialled: bool,
     pub share: Share,
 }
@@ -104,6 +107,7 @@ impl Peer {
 
 struct State {
     sequence: u64,
+    is_new: bool,
     peers: Vec<Peer>,
     pending: Vec<usize>,
     copier: Copier,
@@ -121,6 +125,7 @@ pub struct Channel {
     /// The most that one call can bring this rank with its headers.
     pub(crate) inline_room: usize,
     pub(crate) lane: Arc<LaneSlot>,
+    pub(crate) nccl: OnceLock<Arc<NcclLink>>,
     salt: u64,
     process: Process,
     waker: Private,
@@ -137,10 +142,14 @@ pub struct Call<'a> {
     /// Ties frames to this epoch, communicator and call.
     pub(crate) stamp: u64,
     sequence: u64,
+    /// Until the communicator's first headers are sent.
+    pub(crate) is_first: bool,
     /// When the last rank was seen to have arrived.
     pub(crate) gathered: Option<u64>,
     /// Memory that peers have been told to write, with what keeps it allocated.
     pub(crate) exposed: Vec<Buffer>,
+    /// The end of the work that the call leaves with NCCL.
+    pub(crate) unconfirmed: Option<crossdock_cuda::Event>,
     pub(crate) held: Vec<crossdock_memory::Block>,
     /// The peers' regions that the call is using.
     pub(crate) mapped: Vec<Arc<crate::imports::Mapped>>,
@@ -160,21 +169,29 @@ impl Channel {
         id: CommId,
         members: Vec<Rank>,
     ) -> Result<Arc<Self>> {
-        let (own, spec) = (membership.rank, &membership.spec);
+        let own = membership.rank;
         let me = members.iter().position(|&rank| rank == own);
         let me = me.ok_or_else(|| {
             Error::invalid(format!("rank {own} is not one of the ranks it named")).or_blame(own)
         })?;
         let peer = |&rank: &Rank| {
-            let on_node = membership.is_near(rank);
-            let near = on_node && !matches!(spec.transport, TransportPolicy::Tcp | TransportPolicy::Rdma);
-            let class = [rank == own, spec.pod_of(rank) == spec.pod_of(own), on_node]
-                .iter()
-                .take_while(|is| !**is)
-                .count();
-            let row = if spec.size as usize <= NAMED_PEERS { rank.index() } else { class };
-            let inline_limit = inline_limit(near, members.len());
-            Peer { rank, near, inline_limit, row, link: None, dialled: false, share: Share::default() }
+            let (near, row) = (membership.shares_memory_with(rank), membership.row_of(rank));
+            // Where RDMA is demanded, no payload goes over TCP with a header.
+            let inline_limit = if membership.spec.transport == TransportPolicy::Rdma {
+                0
+            } else {
+                inline_limit(near, members.len())
+            };
+            Peer {
+                rank,
+                near,
+                inline_limit,
+                row,
+                link: None,
+                rdma: None,
+                dialled: false,
+                share: Share::default(),
+            }
         };
         let peers: Vec<Peer> = members.iter().map(peer).collect();
         let waker = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
@@ -182,6 +199,7 @@ impl Channel {
         let channel = Arc::new(Self {
             one_node: peers.iter().all(|peer| peer.near),
             inline_room: peers.iter().map(|peer| peer.inline_limit).max().unwrap_or(0) * peers.len(),
+            nccl: OnceLock::new(),
             salt: mix(membership.epoch.0, id.0),
             process: Process::current(),
             waker: Private::new(
@@ -189,6 +207,7 @@ impl Channel {
             ),
             state: Mutex::new(State {
                 sequence: first_sequence(),
+                is_new: true,
                 peers,
                 pending: Vec::new(),
                 copier: Copier::new(lane.clone()),
@@ -217,11 +236,25 @@ impl Channel {
     /// A call in flight closes its own links, once it has stopped writing to its peers' memory.
     pub(crate) fn close_if_idle(&self, linger: bool) {
         let Some(mut state) = self.state.try_lock() else { return };
+        state.peers.iter_mut().for_each(|peer| peer.rdma = None);
         for link in state.peers.iter_mut().filter_map(|peer| peer.link.take()) {
             if linger && matches!(link, Link::Tcp(_)) {
                 let _ = rustix::net::sockopt::set_socket_linger(link.socket(), Some(LINGER));
             }
         }
+    }
+
+    /// Waits until the GPU has confirmed every call that has returned.
+    pub fn synchronize(&self, limits: Limits<'_>) -> Result<()> {
+        self.check_process()?;
+        if let Some(link) = self.nccl.get() {
+            let confirmed = self.new_wait(limits, now(), &mut Vec::new()).until(|| link.confirm());
+            let fail = |cause| {
+                self.membership.fatal(self.membership.explain(cause, &self.members)).context("synchronize")
+            };
+            confirmed.map_err(|cause| self.membership.fail(fail(cause), || ()))?;
+        }
+        self.membership.check()
     }
 
     /// Fails in a forked child, where the parent's links and threads are not.
@@ -264,14 +297,9 @@ impl Channel {
         self.check_process()?;
         let started = now();
         let mut guard = self.state.try_lock().map_or_else(|| self.await_turn(limits, started), Ok)?;
-        let State { sequence, peers, pending, copier } = &mut *guard;
+        let State { sequence, is_new, peers, pending, copier } = &mut *guard;
         *sequence += 1;
-        let record = &self.lane.calls[*sequence as usize % RECENT];
-        record.op.set(op as u64);
-        record.communicator.set(self.id.0);
-        record.sequence.set(*sequence);
-        record.started.set(started);
-        record.state.set(state::RUNNING);
+        let record = Record::begin(&self.lane, op, self.id, *sequence, started);
         (copier.stream, copier.time_each) = (None, false);
         let mut call = Call {
             channel: self,
@@ -281,12 +309,16 @@ impl Channel {
             wait: self.new_wait(limits, started, pending),
             stamp: mix(self.salt, *sequence),
             sequence: *sequence,
+            is_first: std::mem::take(is_new),
             gathered: None,
             exposed: Vec::new(),
+            unconfirmed: None,
             held: Vec::new(),
             mapped: Vec::new(),
         };
+        DEADLINE.set(call.wait.deadline());
         let result = self.membership.check().map_err(Stop::Fault).and_then(|()| body(&mut call));
+        DEADLINE.set(u64::MAX);
         let result = result.map_err(|stop| call.stop(stop));
         call.account(record, result.as_ref().err());
         drop(call);
@@ -295,6 +327,14 @@ impl Channel {
             self.close_if_idle(false);
         }
         result
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        if let Some(link) = self.nccl.get().filter(|_| !self.process.is_forked()) {
+            link.close(false);
+        }
     }
 }
 
@@ -308,21 +348,17 @@ fn first_sequence() -> u64 {
 
 impl Call<'_> {
     #[inline]
-    fn account(&self, record: &ledger::Call, error: Option<&Error>) {
+    fn account(&mut self, record: Record<'_>, error: Option<&Error>) {
         let (lane, ended) = (&self.channel.lane, now());
-        let counts = &lane.ops[self.op as usize];
-        let (nanos, gathered) = (ended - self.wait.started, self.gathered.unwrap_or(ended));
-        let bucket = (u64::BITS - (nanos.saturating_sub(1) >> 10).leading_zeros()) as usize;
-        lane.count(&counts.buckets[bucket.min(BUCKETS - 1)], 1);
-        lane.count(&counts.nanos, nanos);
-        lane.count(&counts.wait_nanos, gathered - self.wait.started);
-        match error {
-            Some(error) => lane.count(&lane.errors[error.kind as usize], 1),
-            None if self.copier.time_each || self.op == Op::Barrier => {}
-            None => lane.count(&lane.copy_nanos[0], ended - gathered),
+        let gathered = self.gathered.unwrap_or(ended);
+        if error.is_none() && !self.copier.time_each && self.op != Op::Barrier {
+            lane.count(&lane.copy_nanos[Direction::HostToHost as usize], ended - gathered);
         }
-        record.ended.set(ended);
-        record.state.set(error.map_or(state::COMPLETED, |error| state::FAILED + error.kind as u64));
+        record.finish(gathered, ended, error);
+        if let (Some(event), Some(link), None) = (self.unconfirmed.take(), self.channel.nccl.get(), error) {
+            let deadline = self.wait.deadline();
+            link.leave_unconfirmed(Unconfirmed { event, op: self.op, sequence: self.sequence, deadline });
+        }
     }
 
     #[cold]
@@ -335,16 +371,7 @@ impl Call<'_> {
             Stop::Fault(cause) => cause,
         };
         self.peers.iter_mut().filter_map(Peer::shm).for_each(|link| link.give_up());
-        let cause = match cause.kind {
-            // The kinds that leave a communicator usable cannot be those of a broken one.
-            ErrorKind::Mismatch | ErrorKind::OutOfMemory | ErrorKind::Other => {
-                Error { kind: ErrorKind::Aborted, ..cause }
-                    .or_blame(membership.rank)
-                    .context(format_args!("rank {} failed", membership.rank))
-            }
-            _ => cause,
-        };
-        let cause = membership.fail(cause.context(name), || self.wait.lane.beat.set(now()));
+        let cause = membership.fail(membership.fatal(cause).context(name), || self.wait.lane.beat.set(now()));
         self.quarantine();
         cause
     }
@@ -362,6 +389,7 @@ impl Call<'_> {
         }
         let mut writers = Vec::new();
         for peer in self.peers.iter_mut() {
+            peer.rdma = None;
             if let (Some(link), true) = (peer.link.take(), peer.share.may_write()) {
                 let _ = rustix::net::shutdown(link.socket(), rustix::net::Shutdown::Write);
                 writers.push(link.into_socket());

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use crossdock_core::{Direction, Error, Result};
-use crossdock_cuda::{Event, Piece, Stream};
+use crossdock_cuda::{Event, Piece, Range, Stream};
 use crossdock_memory::Span;
 use crossdock_memory::ledger::{LaneSlot, now};
 
@@ -25,6 +25,8 @@ pub(crate) struct Copier {
     pub stream: Option<Stream>,
     /// Reading the clock costs more than a small copy, so small calls time theirs together.
     pub time_each: bool,
+    /// Off while a round's own words, which are no one's payload, are copied.
+    pub counts: bool,
     batch: Vec<Piece>,
     in_flight: VecDeque<InFlight>,
     finished: Ticket,
@@ -38,6 +40,7 @@ impl Copier {
             lane,
             stream: None,
             time_each: false,
+            counts: true,
             batch: Vec::new(),
             in_flight: VecDeque::new(),
             finished: 0,
@@ -57,7 +60,7 @@ impl Copier {
             return Ok(());
         }
         let direction = from.kind.towards(to.kind);
-        let mut nanos = 0;
+        let (_range, mut nanos) = (Range::new(direction.label()), 0);
         match direction {
             Direction::HostToHost => {
                 let started = self.time_each.then(now);
@@ -69,7 +72,9 @@ impl Copier {
             // SAFETY: as above.
             _ => self.queue(Some(direction), |stream| unsafe { stream.copy(to, from) })?,
         }
-        self.count(direction, from.len as u64, nanos);
+        if self.counts {
+            self.count(direction, from.len as u64, nanos);
+        }
         Ok(())
     }
 
@@ -87,7 +92,7 @@ impl Copier {
     ) -> Result<()> {
         let stream =
             self.stream.ok_or_else(|| Error::other("GPU memory turned up in a call that has no GPU"))?;
-        let start = stream.record()?;
+        let (_range, start) = (Range::new("launch"), stream.record()?);
         work(stream)?;
         self.in_flight.push_back(InFlight { start, end: stream.record()?, direction });
         Ok(())

@@ -11,7 +11,7 @@ use crossdock_memory::{Mapping, Span};
 use parking_lot::Mutex;
 
 /// Keeps a peer's region mapped.
-pub(crate) enum Mapped {
+pub enum Mapped {
     Host(Mapping),
     Device(Imported),
 }

@@ -7,9 +7,10 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use crossdock_core::spec::GroupSpec;
+use crossdock_core::spec::{GroupSpec, TransportPolicy};
 use crossdock_core::{CommId, Departure, Epoch, Error, ErrorKind, Rank, Ranks};
 use crossdock_memory::fork::Private;
+use crossdock_memory::ledger::NAMED_PEERS;
 use parking_lot::{Condvar, Mutex};
 
 use crate::Channel;
@@ -78,8 +79,23 @@ impl Membership {
         })
     }
 
-    pub(crate) fn is_near(&self, rank: Rank) -> bool {
+    fn is_near(&self, rank: Rank) -> bool {
         self.near_pods.binary_search(&self.spec.pod_of(rank)).is_ok()
+    }
+
+    pub fn shares_memory_with(&self, rank: Rank) -> bool {
+        self.is_near(rank) && !matches!(self.spec.transport, TransportPolicy::Tcp | TransportPolicy::Rdma)
+    }
+
+    /// A peer's row in the ledger's byte counts: its own in a small group, and otherwise its class's.
+    pub fn row_of(&self, rank: Rank) -> usize {
+        let classes =
+            [rank == self.rank, self.spec.pod_of(rank) == self.spec.pod_of(self.rank), self.is_near(rank)];
+        if self.spec.size as usize <= NAMED_PEERS {
+            rank.index()
+        } else {
+            classes.iter().take_while(|is| !**is).count()
+        }
     }
 
     pub(crate) fn watch(&self, channel: &Arc<Channel>) {
@@ -116,7 +132,7 @@ impl Membership {
         self.update(|state| state.gone = gone);
     }
 
-    pub(crate) fn departure(&self, rank: Rank) -> Option<Departure> {
+    pub fn departure(&self, rank: Rank) -> Option<Departure> {
         self.state.lock().gone.get(&rank).copied()
     }
 
@@ -127,6 +143,8 @@ impl Membership {
 
     /// Like [`Self::end`], but first gives what was sent the time to arrive.
     pub fn leave(&self, cause: Error) {
+        let channels = self.update(|_| ());
+        channels.iter().filter_map(|channel| channel.nccl.get()).for_each(|link| link.close(true));
         self.finish(cause, true);
     }
 
@@ -153,7 +171,7 @@ impl Membership {
     }
 
     /// The error of a call that needs `lost`, and was also waiting for `others`.
-    pub(crate) fn lost(&self, lost: Rank, others: &[Rank]) -> Error {
+    pub fn lost(&self, lost: Rank, others: &[Rank]) -> Error {
         let mut state = self.state.lock();
         let unexplained = |state: &mut State| state.cause.is_none() && !state.gone.contains_key(&lost);
         self.changed.wait_while_for(&mut state, unexplained, DEPARTURE_PATIENCE);
@@ -171,6 +189,33 @@ impl Membership {
                 format!("{} closed its link to rank {}", Ranks(&[lost]), self.rank),
             )
         })
+    }
+
+    /// A driver's or NIC's error is most often a peer's death, which the coordinator is about to report.
+    pub(crate) fn explain(&self, error: Error, members: &[Rank]) -> Error {
+        if error.kind != ErrorKind::Other {
+            return error;
+        }
+        let mut state = self.state.lock();
+        let gone = |state: &State| members.iter().copied().find(|rank| state.gone.contains_key(rank));
+        self.changed.wait_while_for(
+            &mut state,
+            |state| state.cause.is_none() && gone(state).is_none(),
+            DEPARTURE_PATIENCE,
+        );
+        let gone = gone(&state);
+        drop(state);
+        gone.map_or(error, |rank| self.lost(rank, members))
+    }
+
+    /// `cause` as the end of an epoch, for which the kinds that leave a communicator usable will not do.
+    pub fn fatal(&self, cause: Error) -> Error {
+        match cause.kind {
+            ErrorKind::PeerLost | ErrorKind::Timeout | ErrorKind::Aborted => cause,
+            _ => Error { kind: ErrorKind::Aborted, ..cause }
+                .or_blame(self.rank)
+                .context(format_args!("rank {} failed", self.rank)),
+        }
     }
 
     /// Ends the epoch for all, and returns the first cause: this one, or an earlier one from any rank.

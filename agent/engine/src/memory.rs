@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, OnceLock};
 
 use crossdock_core::frame::Place;
-use crossdock_core::spec::MemorySpec;
-use crossdock_core::{Error, NumaNode, Result};
+use crossdock_core::spec::{GpuDirect, GroupSpec, MemorySpec, TransportPolicy};
+use crossdock_core::{Error, NumaNode, Rank, Result};
 use crossdock_cuda::{DeviceSource, Gpu, Pinning, Stream, StreamFence};
 use crossdock_memory::ledger::{LaneSlot, Ledger};
 use crossdock_memory::numa::Topology;
@@ -15,7 +15,8 @@ use crossdock_memory::{Block, Grants, HostSource, Kind, Observers, Pool, Region,
 use parking_lot::Mutex;
 
 use crate::Agent;
-use crate::copy::Copier;
+use crate::fabric::Fabric;
+use crate::rdma::Nic;
 
 /// Where a caller says that memory is, or wants it to be.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -99,26 +100,32 @@ pub struct Memory {
     pub ledger: Arc<Ledger>,
     pub observers: Arc<Observers>,
     pub topology: Arc<Topology>,
+    /// Whether a failure of work that has returned ends the process, before its stream is released.
+    pub exits_on_unconfirmed_failure: AtomicBool,
     grants: Arc<dyn Grants>,
     agent: Arc<dyn Agent>,
     host_limit: u64,
+    gpu_direct: GpuDirect,
+    needs_rdma: bool,
+    nic: OnceLock<Result<Arc<Nic>, String>>,
+    /// Set once the process is seen to work on a GPU. Until then nothing here starts CUDA.
+    gpu: OnceLock<&'static Gpu>,
     hosts: Vec<(NumaNode, OnceLock<Arc<Pool>>)>,
     default_node: AtomicU32,
     devices: [OnceLock<DevicePool>; 64],
-    /// Set once the process is seen to work on a GPU. Until then nothing here starts CUDA.
-    has_gpu: AtomicBool,
     setup: Mutex<()>,
 }
 
 impl Memory {
     pub fn new(
-        spec: MemorySpec,
+        group: &GroupSpec,
         host_limit: u64,
         ledger: Arc<Ledger>,
         grants: Arc<dyn Grants>,
         agent: Arc<dyn Agent>,
     ) -> Self {
-        let topology = Arc::new(Topology::read(Path::new("/")));
+        let (spec, topology) = (group.memory.clone(), Arc::new(Topology::read(Path::new("/"))));
+        agent.note("gpudirect", &Fabric::read(Path::new("/")).gpu_direct(None, false, group.gpu_direct), "");
         let node = topology.default_node(None, rustix::thread::sched_getcpu());
         let mut hosts: Vec<_> = topology.usable().map(|node| (node, OnceLock::new())).collect();
         if !hosts.iter().any(|(usable, _)| *usable == node) {
@@ -134,13 +141,17 @@ impl Memory {
             ledger,
             observers: Arc::default(),
             topology,
+            exits_on_unconfirmed_failure: AtomicBool::new(false),
             grants,
             agent,
             host_limit,
+            gpu_direct: group.gpu_direct,
+            needs_rdma: group.transport == TransportPolicy::Rdma,
+            nic: OnceLock::new(),
+            gpu: OnceLock::new(),
             hosts,
             default_node: AtomicU32::new(node.0),
             devices: [const { OnceLock::new() }; 64],
-            has_gpu: AtomicBool::new(false),
             setup: Mutex::new(()),
         }
     }
@@ -197,35 +208,9 @@ impl Memory {
         Ok(Some(stream))
     }
 
-    /// Copies within this rank, after the work on `stream`, and waits for the copy.
-    ///
-    /// # Safety
-    /// `from` is readable, `to` is writable, and `stream` is as for [`Stream::new`].
-    #[allow(unsafe_code)]
-    pub unsafe fn copy(&self, to: Raw, from: Raw, stream: usize) -> Result<()> {
-        let lane = Arc::new(self.ledger.take_lane());
-        let (to, from) = (self.locate(to, &lane)?.span, self.locate(from, &lane)?.span);
-        if to.len != from.len || to.overlaps(from) {
-            return Err(Error::invalid(format!(
-                "cannot copy {} bytes to {} bytes, or onto themselves",
-                from.len, to.len
-            )));
-        }
-        let mut copier = Copier::new(lane);
-        copier.time_each = true;
-        // SAFETY: the caller vouches for all three, and the copy ends before this returns.
-        unsafe {
-            copier.stream = self.stream_for(from.kind, to.kind, stream)?;
-            copier.copy(to, from)?;
-        }
-        let ticket = copier.flush()?;
-        copier.stream.map(Stream::synchronize).transpose()?;
-        copier.has_finished(ticket).map(drop)
-    }
-
     /// Adopts the GPU that the process has begun to use, if it has.
     pub fn look_for_gpu(&self) {
-        if !self.has_gpu.load(Acquire)
+        if self.gpu.get().is_none()
             && let Some(gpu) = Gpu::in_use().and_then(|ordinal| Gpu::get(ordinal).ok())
         {
             self.adopt(gpu);
@@ -235,14 +220,20 @@ impl Memory {
     /// Makes `gpu` the rank's own, unless it has one: host memory moves near it and is pinned.
     #[inline]
     pub fn adopt(&self, gpu: &'static Gpu) {
-        if self.has_gpu.load(Acquire) {
+        if self.gpu.get().is_some() {
             return;
         }
         let _setup = self.setup.lock();
-        if self.has_gpu.load(Acquire) {
+        if self.gpu.get().is_some() {
             return;
         }
         self.agent.note("gpu", &format!("{} {} at {}", gpu.name, gpu.uuid, gpu.bus_id), "");
+        let direct = Fabric::read(Path::new("/")).gpu_direct(
+            Some(&gpu.bus_id),
+            gpu.supports_dma_buf(),
+            self.gpu_direct,
+        );
+        self.agent.note("gpudirect", &direct, "");
         if let Some(node) = self.topology.node_of_device(&gpu.bus_id) {
             self.default_node.store(self.topology.default_node(Some(node), 0).0, Release);
         }
@@ -258,7 +249,34 @@ impl Memory {
                 Err(error) => self.agent.note("pinned", &format!("no: {error}"), "NotPinned"),
             }
         }
-        self.has_gpu.store(true, Release);
+        let _ = self.gpu.set(gpu);
+    }
+
+    /// The RDMA NIC nearest to the rank, opened on first use, or why there is none.
+    pub(crate) fn nic(&self, rank: Rank) -> &Result<Arc<Nic>, String> {
+        self.nic.get_or_init(|| {
+            let (fabric, node) = (Fabric::read(Path::new("/")), NumaNode(self.default_node.load(Acquire)));
+            let nic = Nic::open(
+                &fabric.nearest(self.gpu.get().map(|gpu| &gpu.bus_id[..]), node, rank.index()),
+                self.needs_rdma,
+                &self.agent,
+            )?;
+            self.agent.note("rdma", &nic.name, "");
+            self.observers.add(nic.clone()).map_err(|error| error.message).map(|()| nic)
+        })
+    }
+
+    /// Fails at once where the group demands a transport that this machine cannot give.
+    pub fn check_transport(&self, policy: TransportPolicy, rank: Rank) -> Result<()> {
+        let cause = match policy {
+            // NCCL itself is looked for at first use, by when torch has loaded its copy.
+            TransportPolicy::Nccl => Gpu::check_driver().err().map(|error| error.message),
+            TransportPolicy::Rdma => self.nic(rank).clone().err(),
+            _ => None,
+        };
+        cause.map_or(Ok(()), |cause| {
+            Err(Error::other(format!("transport is {policy:?}, but {cause}")).or_blame(rank))
+        })
     }
 
     /// The pool of `node`, or of the rank's default node.
@@ -301,7 +319,7 @@ impl Memory {
     }
 
     /// Whether peers on `gpu` can reach this rank's pool there.
-    pub(crate) fn shares_device_pool(&self, gpu: &'static Gpu) -> Result<bool> {
+    pub fn shares_device_pool(&self, gpu: &'static Gpu) -> Result<bool> {
         Ok(self.device_pool(gpu)?.shared)
     }
 

@@ -1,6 +1,7 @@
 //! How a call waits: it spins briefly, then yields, then sleeps. All the while it watches the epoch, the
 //! deadline, its peers' liveness and the caller's interrupt.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use crossdock_core::{Departure, Error, ErrorKind, Rank, Ranks, Result};
@@ -21,6 +22,16 @@ const YIELD_NANOS: u64 = 1_000_000;
 const NAP_NANOS: u64 = 50_000_000;
 /// The GPU rings no descriptor, so it is polled.
 const GPU_NAP_NANOS: u64 = 50_000;
+
+thread_local! {
+    /// The deadline of the call that this thread is in, for a pool that must ask the agent for a region.
+    pub(crate) static DEADLINE: Cell<u64> = const { Cell::new(u64::MAX) };
+}
+
+/// How long the call that this thread is in may still take.
+pub fn time_left() -> Duration {
+    Duration::from_nanos(DEADLINE.get().saturating_sub(now()))
+}
 
 /// What one look at a peer came to.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,7 +60,7 @@ impl Wait<'_> {
         self.limits.timeout.unwrap_or(self.membership.spec.timeout)
     }
 
-    fn deadline(&self) -> u64 {
+    pub fn deadline(&self) -> u64 {
         self.started.saturating_add(self.timeout().as_nanos().try_into().unwrap_or(u64::MAX))
     }
 

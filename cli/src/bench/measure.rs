@@ -63,6 +63,9 @@ pub fn measure(
             if !given {
                 output = Buffer::Heap(Vec::new());
             }
+            args.delay
+                .into_iter()
+                .for_each(|seconds| std::thread::sleep(std::time::Duration::from_secs_f64(seconds)));
             let start = Instant::now();
             keep_gpu_busy(&scratch)?;
             let counts = if given {

@@ -34,6 +34,10 @@ pub struct Args {
     #[arg(long, value_parser = parse_seconds)]
     #[serde(skip)]
     seconds: Option<f64>,
+    /// Sleep this long before each call, untimed, to play a late rank
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
+    #[serde(skip)]
+    delay: Option<f64>,
     /// Print one JSON object
     #[arg(long)]
     #[serde(skip)]

@@ -157,7 +157,9 @@ impl LocalGroup {
         crate::complain(format_args!("the agent of pod {pod} died; starting it again"));
         self.agents[pod] =
             self.spawn(pod as u32, self.agents[pod].token.clone(), self.agents[pod].metrics.port())?;
-        self.await_agent(pod as u32)
+        // It is not waited for, since it may be stopped or killed again. One that keeps failing must not spin.
+        std::thread::sleep(std::time::Duration::from_millis(20));
+        Ok(())
     }
 }
 

@@ -80,11 +80,17 @@ def describe_out(x: Any) -> Operand:
 
 
 def wrap(array: Array, like: Any) -> Any:
-    result, library = PoolArray(array), _library(like)
+    if hasattr(like, "__array_namespace__") and _library(like) != "cupy":
+        return like.__array_namespace__().from_dlpack(PoolArray(array))
+    return wrap_for(array, _library(like))
+
+
+def wrap_for(array: Array, library: str) -> Any:
+    result = PoolArray(array)
     if library == "tensorflow":
         return sys.modules[library].experimental.dlpack.from_dlpack(result.__dlpack__())
     if library == "cupy":
         return sys.modules[library].from_dlpack(result)
-    if hasattr(like, "__array_namespace__"):
-        return like.__array_namespace__().from_dlpack(result)
+    if library in ("jax", "jaxlib"):
+        return importlib.import_module("jax.numpy").from_dlpack(result)
     return result

@@ -44,4 +44,5 @@ PATHS = [
     Path("torch", "cpu", "Auto", "shm"),
     Path("torch", "cuda", "Auto", "cuda"),
     Path("torch", "cuda", "Tcp", "tcp"),
+    Path("torch", "cuda", "Nccl", "nccl"),
 ]

@@ -63,9 +63,14 @@ impl Uplink {
                 during(*epoch)
                     .inspect(|membership| membership.set_gone(gone.take().unwrap_or_default().into()));
             }
+            event::Body::Released(id) => {
+                let outbox = self.state.lock().outbox.upgrade();
+                drop(outbox.and_then(|outbox| outbox.take(*id)));
+            }
             event::Body::Trim(_) => {
                 let memory = self.state.lock().memory.upgrade();
                 memory.inspect(|memory| memory.trim(false));
+                self.tell(v1::request::Body::Trimmed(v1::Nothing {}));
             }
             // Here and not in the asker, so that the links that follow it find their epoch.
             event::Body::Formed(formed) => {

@@ -22,6 +22,7 @@ use prost::Message;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 
 use crate::environment::HOW_TO_GET_AN_AGENT;
+use crate::rendezvous::Outbox;
 
 /// A stopped agent lets the socket fill, and must not hold a call for ever.
 const SEND_TIMEOUT: Duration = Duration::from_secs(1);
@@ -36,6 +37,7 @@ struct State {
     answers: HashMap<u64, Option<Answer>>,
     rank: Option<Rank>,
     memory: Weak<Memory>,
+    outbox: Weak<Outbox>,
     membership: Option<Arc<Membership>>,
     /// What a restarted agent must be told again.
     facts: BTreeMap<String, v1::Fact>,
@@ -52,6 +54,10 @@ pub(crate) struct Uplink {
 pub(crate) struct Closing(Arc<Uplink>, bool);
 
 impl Closing {
+    pub fn shared(&self) -> Arc<Uplink> {
+        self.0.clone()
+    }
+
     pub fn keep(mut self) -> Arc<Uplink> {
         self.1 = false;
         self.0.clone()
@@ -121,9 +127,10 @@ impl Uplink {
     }
 
     /// From now on, events are for this rank.
-    pub fn serve(&self, rank: Rank, memory: &Arc<Memory>) {
+    pub fn serve(&self, rank: Rank, memory: &Arc<Memory>, outbox: &Arc<Outbox>) {
         let mut state = self.state.lock();
-        (state.rank, state.memory) = (Some(rank), Arc::downgrade(memory));
+        (state.rank, state.memory, state.outbox) =
+            (Some(rank), Arc::downgrade(memory), Arc::downgrade(outbox));
     }
 
     /// Bytes in the host regions that agents have granted.
@@ -150,7 +157,15 @@ impl Uplink {
 
     /// Sends a request that has no answer. The reader thread ends the epoch if the agent is gone.
     pub fn tell(&self, body: request::Body) {
-        let _ = self.send(0, body, None);
+        self.tell_with(body, None);
+    }
+
+    pub fn tell_with(&self, body: request::Body, fd: Option<BorrowedFd<'_>>) {
+        let _ = self.send(0, body, fd);
+    }
+
+    pub fn membership(&self) -> Option<Arc<Membership>> {
+        self.state.lock().membership.clone()
     }
 
     pub fn ask(
@@ -189,12 +204,13 @@ impl Uplink {
     /// Waits for the next epoch.
     pub fn join(&self, patience: &Patience<'_>) -> Result<Arc<Membership>> {
         self.ask(request::Body::Join(v1::Nothing {}), None, patience)?;
-        self.state.lock().membership.clone().ok_or_else(unexpected)
+        self.membership().ok_or_else(unexpected)
     }
 
     pub fn leave_epoch(&self, cause: Error) {
-        let membership = self.state.lock().membership.take();
-        membership.inspect(|membership| membership.leave(cause));
+        // It goes on hearing of failures while it waits for its last calls.
+        self.membership().inspect(|membership| membership.leave(cause));
+        self.state.lock().membership = None;
     }
 
     /// Turns a timeout while forming into one that says who or what is missing.

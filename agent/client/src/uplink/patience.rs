@@ -35,16 +35,22 @@ impl<'a> Patience<'a> {
             if let Some(value) = attempt(self.left().min(NAP))? {
                 return Ok(value);
             }
-            if self.interrupted.is_some_and(|interrupted| interrupted()) {
-                return Err(Error::new(ErrorKind::Aborted, [], "interrupted"));
-            }
-            if self.left().is_zero() {
-                return Err(Error::new(
-                    ErrorKind::Timeout,
-                    [],
-                    format!("the agent did not answer within {:.1?}", self.timeout),
-                ));
-            }
+            self.check()?;
         }
+    }
+
+    /// Fails once the wait must end.
+    pub fn check(&self) -> Result<()> {
+        if self.interrupted.is_some_and(|interrupted| interrupted()) {
+            return Err(Error::new(ErrorKind::Aborted, [], "interrupted"));
+        }
+        if self.left().is_zero() {
+            return Err(Error::new(
+                ErrorKind::Timeout,
+                [],
+                format!("the agent did not answer within {:.1?}", self.timeout),
+            ));
+        }
+        Ok(())
     }
 }

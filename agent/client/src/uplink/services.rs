@@ -42,7 +42,13 @@ impl Grants for Uplink {
     fn grant(&self, least: usize, wanted: usize) -> Result<(OwnedFd, usize), Refusal> {
         let request =
             request::Body::NewRegion(v1::RegionRequest { least: least as u64, wanted: wanted as u64 });
-        match self.ask(request, None, &Patience::brief(Duration::from_secs(5)))? {
+        match self.ask(
+            request,
+            None,
+            &Patience::brief(
+                crossdock_engine::time_left().clamp(Duration::from_millis(100), Duration::from_secs(5)),
+            ),
+        )? {
             (event::Body::Region(region), Some(fd)) => {
                 self.state.lock().held += region.bytes;
                 Ok((fd, region.bytes as usize))

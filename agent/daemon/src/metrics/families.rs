@@ -27,6 +27,7 @@ families! {
     WAIT "collective_wait_seconds_total" "The part of calls spent waiting for peers to arrive."
     ERRORS "collective_errors_total" "Calls that failed, by kind."
     FALLBACK "fallback" "1 while the rank takes a slower path than it might, by reason."
+    RENDEZVOUS "rendezvous_pending" "Values that the rank has sent and no one has received, and receivers that wait for one from it."
     POOL "pool_bytes" "Pool memory that is reserved, and the part of it in use."
     POOL_LIMIT "pool_limit_bytes" "The pool's limit. The host pools of a pod share one."
     POOL_PEAK "pool_peak_bytes" "The most that has been in use in the pool."

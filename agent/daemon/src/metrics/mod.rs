@@ -66,6 +66,17 @@ fn scrape(agent: &Agent, state: &State) -> Scrape {
         for reason in reasons.filter(|reason| !reason.is_empty()).collect::<BTreeSet<_>>() {
             scrape.set(FALLBACK, &[("reason", reason)], 1.0);
         }
+        let pending = || state.values.table.pending().filter(|(address, ..)| address.source == rank);
+        scrape.set(
+            RENDEZVOUS,
+            &[("state", "values")],
+            pending().map(|(_, values, _)| values as f64).fold(0.0, |a, b| a + b),
+        );
+        scrape.set(
+            RENDEZVOUS,
+            &[("state", "receivers")],
+            pending().map(|(.., receivers)| receivers as f64).fold(0.0, |a, b| a + b),
+        );
         counters(&mut scrape, &Totals::of(slot), seat.spec.size);
         pools(&mut scrape, slot, &seat.spec);
     }

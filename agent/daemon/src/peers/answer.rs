@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crossdock_core::{Error, Rank};
+use crossdock_core::{Epoch, Error, Rank};
 use crossdock_proto::v1::{self, errand};
 use tokio::net::{TcpListener, UnixListener};
 use tokio::time::timeout;
@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use super::handshake::{self, Visitor, Wire};
 use super::{HANDSHAKE, deliver};
 use crate::agent::Agent;
-use crate::{failure, listen, status};
+use crate::{failure, listen, rendezvous, status};
 
 /// A caller may have been sent the roster a moment before this agent.
 const ROSTER_PATIENCE: Duration = Duration::from_secs(2);
@@ -38,13 +38,15 @@ pub(crate) async fn serve_unix(agent: Arc<Agent>, listener: UnixListener) {
 async fn answer<W: Wire>(agent: Arc<Agent>, mut wire: W, into_fd: fn(W) -> io::Result<OwnedFd>) {
     let heard = timeout(HANDSHAKE, hear(&agent, &mut wire)).await;
     match heard.unwrap_or_else(|_| Err(io::Error::other(format!("no handshake within {HANDSHAKE:?}")))) {
-        Ok(Some((epoch, link))) => {
-            if let Ok(socket) = into_fd(wire) {
+        Ok(Some((epoch, purpose))) => match (into_fd(wire), purpose) {
+            (Ok(socket), Purpose::Link(link)) => {
                 agent.write(|state| {
                     deliver(state, epoch, link.communicator, Rank(link.to), Rank(link.from), socket)
                 });
             }
-        }
+            (Ok(socket), Purpose::Fetch(receiver)) => rendezvous::serve(agent, epoch, receiver, socket).await,
+            (Err(_), _) => {}
+        },
         Ok(None) => {}
         Err(error) => {
             let refusal = v1::Reply { refusal: error.to_string(), ..v1::Reply::default() };
@@ -53,11 +55,13 @@ async fn answer<W: Wire>(agent: Arc<Agent>, mut wire: W, into_fd: fn(W) -> io::R
     }
 }
 
-/// Returns the link that the connection has become, if it has.
-async fn hear(
-    agent: &Arc<Agent>,
-    wire: &mut impl Wire,
-) -> io::Result<Option<(crossdock_core::Epoch, v1::LinkRequest)>> {
+/// What a connection is kept for after its reply.
+enum Purpose {
+    Link(v1::LinkRequest),
+    Fetch(Rank),
+}
+
+async fn hear(agent: &Arc<Agent>, wire: &mut impl Wire) -> io::Result<Option<(Epoch, Purpose)>> {
     let visitor = Visitor::greet(wire).await?;
     let epoch = visitor.epoch();
     let entered = agent
@@ -72,7 +76,9 @@ async fn hear(
     }
     let (mut reply, mut link) = (v1::Reply { proof, ..v1::Reply::default() }, None);
     match errand.body.ok_or_else(|| io::Error::other("its agent does not know that errand"))? {
-        errand::Body::Link(request) => link = Some((epoch, request)),
+        errand::Body::Link(request) => link = Some((epoch, Purpose::Link(request))),
+        errand::Body::Fetch(receiver) => link = Some((epoch, Purpose::Fetch(Rank(receiver)))),
+        errand::Body::Cleanup(cleanup) => agent.write(|state| rendezvous::clean_here(state, &cleanup)),
         errand::Body::Status(_) => {
             reply.status = Some(v1::PodStatus { ranks: agent.read(|state| status::of_pod(agent, state)) })
         }

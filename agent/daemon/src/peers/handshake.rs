@@ -22,13 +22,13 @@ fn refused(cause: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::PermissionDenied, cause.into())
 }
 
-pub(super) async fn write(wire: &mut impl Wire, message: &impl Message) -> io::Result<()> {
+pub(crate) async fn write(wire: &mut impl Wire, message: &impl Message) -> io::Result<()> {
     let body = message.encode_to_vec();
     wire.write_all(&[&(body.len() as u32).to_be_bytes()[..], &body].concat()).await
 }
 
 /// Reads no byte beyond the message: what follows belongs to the ranks.
-async fn read<M: Message + Default>(wire: &mut impl Wire, limit: u32) -> io::Result<M> {
+pub(crate) async fn read<M: Message + Default>(wire: &mut impl Wire, limit: u32) -> io::Result<M> {
     let len = wire.read_u32().await?;
     if len > limit {
         return Err(refused(format!("a message of {len} bytes is over the limit of {limit}")));

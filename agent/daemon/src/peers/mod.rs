@@ -1,7 +1,7 @@
 //! Calls between the agents of one epoch, and the links that they open for their ranks.
 
 mod answer;
-mod handshake;
+pub(crate) mod handshake;
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -17,6 +17,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::agent::Agent;
 use crate::listen::neighbour_socket;
+use crate::rendezvous;
 use crate::state::{Entered, State};
 
 /// The longest that either side gives a handshake.
@@ -33,7 +34,7 @@ pub(crate) async fn call(
     pod: u32,
     body: errand::Body,
 ) -> io::Result<(v1::Reply, OwnedFd)> {
-    let is_link = matches!(body, errand::Body::Link(_));
+    let is_link = matches!(body, errand::Body::Link(_) | errand::Body::Fetch(_));
     let errand = v1::Errand { pod, body: Some(body) };
     let neighbour = entered.neighbours.get(&pod).zip(agent.config.shared_dir.as_ref());
     let attempt = async {
@@ -99,5 +100,24 @@ pub(crate) async fn dial(agent: Arc<Agent>, rank: Rank, request: v1::Dial) {
         }
         sleep(pause).await;
         pause = (pause * 2).min(Duration::from_secs(1));
+    }
+}
+
+/// A connection for `rank` to the agent that holds `peer`'s values. `None` if that agent has gone with its ranks.
+pub(crate) async fn dial_table(agent: Arc<Agent>, rank: Rank, request: v1::Dial) -> Option<OwnedFd> {
+    let (epoch, peer) = (Epoch(request.epoch), Rank(request.peer));
+    loop {
+        let entered = agent.read(|state| state.live(epoch)).filter(|entered| peer.0 < entered.spec.size)?;
+        let (pod, had_gone) = (entered.spec.pod_of(peer), agent.read(|state| state.gone.contains_key(&peer)));
+        if pod == entered.pod && shares_memory(&entered) {
+            let (near, far) = UnixStream::pair().ok()?;
+            tokio::spawn(rendezvous::serve(agent, epoch, rank, far.into_std().ok()?.into()));
+            return Some(near.into_std().ok()?.into());
+        }
+        match call(&agent, &entered, pod, errand::Body::Fetch(rank.0)).await {
+            Ok((_, socket)) => return Some(socket),
+            Err(_) if had_gone => return None,
+            Err(_) => sleep(Duration::from_millis(50)).await,
+        }
     }
 }

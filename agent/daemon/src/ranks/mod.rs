@@ -11,6 +11,7 @@ use std::time::Duration;
 use crossdock_core::{Epoch, Error, Rank, Result};
 use crossdock_proto::packet::{self, MAX_PACKET};
 use crossdock_proto::v1::{self, event, request};
+use futures::FutureExt;
 use prost::Message;
 use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
@@ -19,7 +20,7 @@ use tokio::task::JoinSet;
 
 use crate::agent::Agent;
 use crate::state::Outbox;
-use crate::{coordinator, failure, listen, peers, status};
+use crate::{coordinator, failure, listen, peers, rendezvous, status};
 
 /// Enough for an error that names every rank.
 const MAX_REQUEST: usize = 32 << 10;
@@ -150,6 +151,25 @@ impl Client {
             }
             request::Body::NewRegion(request) => self.reply_later(id, regions::grant(agent, rank?, request)),
             request::Body::DropRegion(bytes) => regions::give_back(&agent, rank?, bytes),
+            request::Body::Post(post) => {
+                rank.map(|rank| agent.write(|state| rendezvous::post(state, rank, post, fd)))?
+            }
+            request::Body::Fetch(dial) => {
+                let socket = peers::dial_table(agent, rank?, dial);
+                self.reply_later(id, async move { Ok((event::Body::Done(v1::Nothing {}), socket.await)) });
+            }
+            request::Body::Cleanup(cleanup) => {
+                let cleanup = v1::Cleanup { rank: rank?.0, ..cleanup };
+                agent.write(|state| rendezvous::clean_here(state, &cleanup));
+                let elsewhere = rendezvous::clean_elsewhere(agent, cleanup);
+                self.reply_later(id, elsewhere.map(|()| Ok((event::Body::Done(v1::Nothing {}), None))));
+            }
+            request::Body::GpuOf(peer) => {
+                self.reply_later(id, async move {
+                    Ok((event::Body::Gpu(status::gpu_of(&agent, Rank(peer)).await.unwrap_or_default()), None))
+                });
+            }
+            request::Body::Trimmed(_) => regions::trimmed(&agent, rank?),
             request::Body::Fact(fact) => self.note(rank?, fact),
         }
         Ok(())

@@ -15,7 +15,7 @@ use crate::state::State;
 /// A multiple of every common page size.
 const GRAIN: u64 = 64 << 10;
 const HUGE_PAGE: u64 = 2 << 20;
-const TRIM_PATIENCE: Duration = Duration::from_millis(100);
+const TRIM_PATIENCE: Duration = Duration::from_secs(3);
 
 /// The limit, and how much of it the pod's ranks have reserved.
 fn account(state: &State, rank: Rank) -> (u64, u64) {
@@ -44,14 +44,22 @@ pub(super) async fn grant(
         let (limit, reserved) = account(state, rank);
         size(request, limit.saturating_sub(reserved), state.slots.len().max(1) as u64)
     };
-    let asked_others = agent.read(|state| {
-        let worth_it = fits(state).is_none() && request.least <= account(state, rank).0;
-        let others =
-            state.ranks().filter(|(other, slot)| worth_it && *other != rank && slot.tenant.is_some());
-        others.map(|(_, slot)| slot.send(0, event::Body::Trim(v1::Nothing {}), None)).count() > 0
-    });
-    if asked_others {
-        agent.within(TRIM_PATIENCE, fits).await;
+    if agent.read(|state| fits(state).is_none() && request.least <= account(state, rank).0) {
+        agent.write(|state| {
+            for other in
+                state.ranks().map(|(other, _)| other).filter(|&other| other != rank).collect::<Vec<_>>()
+            {
+                let Some(slot) = state.slot(other) else { continue };
+                slot.tenant.iter_mut().for_each(|tenant| tenant.trims_owed += 1);
+                slot.send(0, event::Body::Trim(v1::Nothing {}), None);
+            }
+        });
+        let all_trimmed = |state: &State| {
+            state.slots.iter().filter_map(|slot| slot.tenant.as_ref()).all(|tenant| tenant.trims_owed == 0)
+        };
+        agent
+            .within(TRIM_PATIENCE, |state| (fits(state).is_some() || all_trimmed(state)).then_some(()))
+            .await;
     }
     agent.write(|state| {
         let ((limit, reserved), bytes) = (account(state, rank), fits(state).unwrap_or(0));
@@ -80,6 +88,16 @@ pub(super) fn give_back(agent: &Agent, rank: Rank, bytes: u64) {
             .tenant
             .as_mut()
             .map(|tenant| tenant.reserved = tenant.reserved.saturating_sub(bytes))
+    });
+}
+
+pub(super) fn trimmed(agent: &Agent, rank: Rank) {
+    agent.write(|state| {
+        state
+            .slot(rank)?
+            .tenant
+            .as_mut()
+            .map(|tenant| tenant.trims_owed = tenant.trims_owed.saturating_sub(1))
     });
 }
 

@@ -64,7 +64,7 @@ impl Client {
                 slot.earlier.add(&earlier);
             }
             slot.facts.clear();
-            slot.tenant = Some(Tenant { outbox: self.outbox.clone(), versions, joining: None, reserved: hello.held, host_limit });
+            slot.tenant = Some(Tenant { outbox: self.outbox.clone(), versions, joining: None, reserved: hello.held, trims_owed: 0, host_limit });
             Ok(slot.standing == Standing::Gone(Departure::Died))
         })?;
         self.rank = Some(rank);
@@ -76,6 +76,7 @@ impl Client {
     }
 
     pub(super) fn join(&self, rank: Rank, id: u64) {
+        self.agent.write(|state| crate::rendezvous::withdraw(state, rank));
         self.step_out(rank, Some(id));
         self.agent.write(State::pass_on_refusal);
     }

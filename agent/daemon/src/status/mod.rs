@@ -149,6 +149,15 @@ pub(crate) async fn survey(
     ranks
 }
 
+/// How a rank has described its GPU, if it has.
+pub(crate) async fn gpu_of(agent: &Agent, rank: Rank) -> Option<String> {
+    let entered = agent.read(|state| state.entered.clone()).filter(|entered| rank.0 < entered.spec.size)?;
+    let ranks =
+        survey(agent, &entered, vec![entered.spec.pod_of(rank)], Instant::now() + Duration::from_millis(300))
+            .await;
+    ranks.into_iter().find(|status| status.rank == rank.0)?.facts.remove("gpu")
+}
+
 pub(crate) fn waits_for(ranks: &[v1::RankStatus]) -> WaitsFor {
     let awaited = |rank: &v1::RankStatus| {
         let waiting = rank.calls.iter().filter(|call| call.state == "waiting");

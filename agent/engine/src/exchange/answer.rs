@@ -5,6 +5,7 @@ use crossdock_core::verdict::Statement;
 use crossdock_core::{Rank, Result};
 use crossdock_memory::Span;
 
+use super::rdma::Offer;
 use super::round::{NOTHING_EXCHANGED, Round};
 use super::stream::Flow;
 use super::{Path, Plan, delegate};
@@ -21,6 +22,8 @@ pub(super) struct Scratch {
     pub window_buffer: Option<Buffer>,
     /// By peer; empty where no path is a stream.
     pub flows: Vec<Flow>,
+    /// By peer; empty where none is connected by RDMA.
+    pub offers: Vec<Offer>,
 }
 
 impl Call<'_> {
@@ -38,7 +41,7 @@ impl Call<'_> {
             Some(dispute) => Err(dispute),
             None => match self.lay_out(plan) {
                 Ok(()) => {
-                    self.choose_paths(plan, tally).map(|()| self.scratch().map_err(Statement::refusal))?
+                    self.choose_paths(plan, tally).map(|()| self.scratch(plan).map_err(Statement::refusal))?
                 }
                 Err(error) => Err(Statement::refusal(error)),
             },
@@ -73,8 +76,11 @@ impl Call<'_> {
                 _ => Ok(Default::default()),
             };
             let window = write_to.map_or(0, |(_, span)| span.len as u64);
-            let answer =
+            let mut answer =
                 Answer { objects: false, write_to: place(write_to)?, window, read_from: place(read_from)? };
+            if let (false, Some(offer)) = (peer.near, scratch.offers.get(index)) {
+                (answer.write_to, answer.read_from) = offer.places();
+            }
             Ok(Some((
                 answer.encode(stamp),
                 if to_leader { Span::of(bytemuck::cast_slice(&table)) } else { Span::EMPTY },
@@ -83,7 +89,7 @@ impl Call<'_> {
         self.judge(None, NOTHING_EXCHANGED).map(|()| scratch)
     }
 
-    fn dispute(&self, expect: &[usize]) -> Option<Statement> {
+    pub(super) fn dispute(&self, expect: &[usize]) -> Option<Statement> {
         let wrong =
             || self.peers.iter().zip(expect).filter(|(peer, rows)| peer.share.header.rows != **rows as u64);
         let (first, expected) = wrong().next()?;
@@ -94,8 +100,9 @@ impl Call<'_> {
         Some(Statement::Disputes { sources, text })
     }
 
-    fn scratch(&mut self) -> Result<Scratch> {
-        let mut scratch = Scratch { flows: self.flows()?, ..Scratch::default() };
+    fn scratch(&mut self, plan: &Plan) -> Result<Scratch> {
+        let mut scratch =
+            Scratch { flows: self.flows()?, offers: self.rdma_offers(plan)?, ..Scratch::default() };
         let count = self.peers.iter().filter(|peer| peer.share.incoming == Path::Window).count();
         if let (1.., Some(stream)) = (count, self.copier.stream) {
             let most = self

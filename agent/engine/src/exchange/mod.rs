@@ -8,8 +8,10 @@
 mod answer;
 mod checksum;
 mod delegate;
+mod nccl;
 mod path;
 mod plan;
+mod rdma;
 mod round;
 mod stream;
 mod transfer;
@@ -20,6 +22,7 @@ use crossdock_core::frame::{Answer, Header, Tally, flag};
 use crossdock_core::verdict::Statement;
 use crossdock_core::{DType, Error};
 use crossdock_memory::{Block, Span};
+pub(crate) use nccl::Native;
 use path::Path;
 use plan::Plan;
 use round::Round;
@@ -44,6 +47,7 @@ pub enum Sends<'a> {
 }
 
 /// One rank's part in an exchange.
+#[derive(Clone, Copy)]
 pub struct Exchange<'a> {
     pub dtype: &'a DType,
     /// The input's shape; the first entry counts its rows.
@@ -58,6 +62,8 @@ pub struct Exchange<'a> {
     pub stream: usize,
     /// Anything else on which ranks must agree, such as a root: its digest, and its wording.
     pub terms: Option<(u64, &'a dyn Display)>,
+    #[doc(hidden)]
+    pub native: Native,
 }
 
 impl Exchange<'static> {
@@ -71,6 +77,7 @@ impl Exchange<'static> {
         out: None,
         stream: 0,
         terms: None,
+        native: Native::None,
     };
 }
 
@@ -79,6 +86,8 @@ pub struct Received {
     pub block: Option<Block>,
     /// The rows from each rank.
     pub rows: Vec<usize>,
+    /// NCCL was given the whole reduction, so there are no blocks to fold.
+    pub(crate) reduced: bool,
 }
 
 /// What passes between this rank and one peer in the current exchange.
@@ -141,10 +150,11 @@ impl Call<'_> {
         if tally.disagrees() {
             return Err(self.explain(plan.describe(self.op, exchange)));
         }
-        if tally.settled()
-            && tally.all & flag::ALL_INLINE != 0
-            && tally.any & (flag::IN_DEVICE | flag::OUT_DEVICE) == 0
-        {
+        let (on_gpu, mut reduced) = (tally.any & (flag::IN_DEVICE | flag::OUT_DEVICE) != 0, false);
+        if on_gpu && self.chooses_nccl(&tally)? {
+            self.copier.time_each = true;
+            reduced = self.through_nccl(&mut plan, &tally, exchange)?;
+        } else if !on_gpu && tally.settled() && tally.all & flag::ALL_INLINE != 0 {
             self.lay_out(&mut plan)?;
             self.choose_paths(&plan, &tally)?;
             self.copy_inline()?;
@@ -162,7 +172,7 @@ impl Call<'_> {
         }
         self.count_bytes();
         let rows = self.peers.iter().map(|peer| peer.share.header.rows as usize).collect();
-        Ok(Received { block: plan.block.filter(|block| block.span().len > 0), rows })
+        Ok(Received { block: plan.block.filter(|block| block.span().len > 0), rows, reduced })
     }
 
     fn answer_and_transfer(
@@ -192,6 +202,9 @@ impl Call<'_> {
 
     #[inline]
     fn headers(&mut self, own: &Header) -> Result<Tally, Error> {
+        if std::mem::take(&mut self.is_first) {
+            self.connect_rdma()?;
+        }
         let header = |rows: usize| Header { rows: rows as u64, ..*own };
         self.round(Round::Header, |_, peer, stamp| {
             let inline = if peer.share.outgoing == Path::Inline { peer.share.send } else { Span::EMPTY };

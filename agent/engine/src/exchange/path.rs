@@ -22,6 +22,8 @@ pub(super) enum Path {
     Delegated,
     /// Through the link, and for GPU memory through pinned chunks at that end.
     Stream,
+    Nccl,
+    Rdma,
 }
 
 impl Path {
@@ -41,7 +43,7 @@ impl Path {
 
     /// Whether one side touches the other's memory, and must say when it has finished.
     pub fn is_direct(self) -> bool {
-        matches!(self, Self::Push | Self::Pull | Self::Window)
+        matches!(self, Self::Push | Self::Pull | Self::Window | Self::Rdma)
     }
 }
 
@@ -52,6 +54,8 @@ impl Peer {
         [(self.share.outgoing, self.share.send), (self.share.incoming, self.share.receive)].map(
             |(path, block)| match path {
                 _ if is_self => Transport::Local,
+                Path::Nccl => Transport::Nccl,
+                Path::Rdma => Transport::Rdma,
                 _ if !self.near => Transport::Tcp,
                 Path::Push | Path::Pull | Path::Window | Path::Delegated if block.kind.gpu().is_some() => {
                     Transport::Cuda

@@ -6,7 +6,7 @@ use crossdock_core::verdict::Statement;
 use crossdock_core::{Error, Op, Result, splits};
 use crossdock_memory::{Block, Kind, Span};
 
-use super::{Exchange, Path, Sends, Share};
+use super::{Exchange, Native, Path, Sends, Share};
 use crate::{Buffer, Call};
 
 pub(super) struct Plan {
@@ -73,6 +73,7 @@ impl Call<'_> {
         self.share_out(&mut plan, exchange.sends, *rows)?;
         if plan.input.span.kind.gpu().or(out_kind.gpu()).is_some() {
             self.plan_gpu(&mut plan, exchange.stream)?;
+            plan.header.flags |= self.offer_nccl(&plan, exchange.native)?;
         }
         let pool_shared = out_kind.gpu().is_none() || plan.header.has(flag::POOL_SHARED);
         let bit = |set: bool, flag: u32| if set { flag } else { 0 };
@@ -83,7 +84,10 @@ impl Call<'_> {
             | bit(plan.given.is_some(), flag::OUT_GIVEN)
             | bit(exchange.expect.is_some(), flag::EXPECTS)
             | bit(self.channel.one_node, flag::ONE_NODE);
-        plan.header.room = self.make_room(&mut plan, exchange.expect)?;
+        // If NCCL is given a reduction, no blocks arrive; if it is not, the second round finds them room.
+        if !(plan.header.has(flag::NCCL) && matches!(exchange.native, Native::Reduce { .. })) {
+            plan.header.room = self.make_room(&mut plan, exchange.expect)?;
+        }
         Ok(plan)
     }
 

@@ -3,7 +3,7 @@
 
 use crossdock_core::frame::{Answer, Words};
 use crossdock_core::verdict::{Statement, verdict};
-use crossdock_core::{Error, Rank, Result};
+use crossdock_core::{Error, ErrorKind, Rank, Result};
 use crossdock_memory::Span;
 
 use crate::channel::Peer;
@@ -19,6 +19,8 @@ pub(super) enum Round {
     /// The window may be filled again.
     Drained,
     Checksum,
+    /// What NCCL or a NIC needs before its first use.
+    Setup,
 }
 
 impl Call<'_> {
@@ -40,8 +42,11 @@ impl Call<'_> {
                 }
                 let Some((words, payload)) = frame(index, peer, stamp)? else { return Ok(Step::Done) };
                 if let Some(link) = &mut peer.link {
+                    copier.counts = matches!(round, Round::Header);
                     // SAFETY: a payload is a checked part of the input or a buffer of this call.
-                    unsafe { link.post(&words, payload, copier)? };
+                    let posted = unsafe { link.post(&words, payload, copier) };
+                    copier.counts = true;
+                    posted?;
                 }
                 peer.share.posted = true;
                 // Every peer gets its frame before any is waited for.
@@ -77,6 +82,12 @@ impl Call<'_> {
 
     /// An answer round in which this rank objects, or has nothing to say. Fails if any rank objects.
     pub(super) fn poll_objections(&mut self, own: Option<Statement>, afterwards: &str) -> Result<(), Stop> {
+        if let Some(Statement::Refuses { kind: kind @ (ErrorKind::Timeout | ErrorKind::PeerLost), text }) =
+            own
+        {
+            // The agent did not answer, which is no fault of the arguments and does not leave the group usable.
+            return Err(Stop::Fault(Error::new(kind, [self.channel.membership.rank], text)));
+        }
         let bytes = own.as_ref().map(Statement::encode).unwrap_or_default();
         let answer = Answer { objects: own.is_some(), ..Answer::default() };
         self.round(Round::Answer, |_, _, stamp| Ok(Some((answer.encode(stamp), Span::of(&bytes)))))?;

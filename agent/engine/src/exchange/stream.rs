@@ -144,6 +144,15 @@ impl Call<'_> {
             return Ok(());
         }
         let Self { peers, copier, wait, channel, .. } = self;
+        for (flow, peer) in flows.iter_mut().zip(peers.iter()) {
+            // RDMA may have taken a block over since the flows were made.
+            let halves =
+                [(&mut flow.outgoing, peer.share.outgoing), (&mut flow.incoming, peer.share.incoming)];
+            halves
+                .into_iter()
+                .filter(|(_, path)| *path == Path::Rdma)
+                .for_each(|(half, _)| half.block = Span::EMPTY);
+        }
         wait.drive(peers, channel.me, |index, peer| {
             let (Flow { outgoing, incoming }, Some(link)) = (&mut flows[index], &mut peer.link) else {
                 return Ok(Step::Idle);

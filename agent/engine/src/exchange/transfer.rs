@@ -96,12 +96,14 @@ impl Call<'_> {
         self.fill_windows(0)?;
         self.copy_own()?;
         self.copier.flush()?;
+        self.write_rdma(&scratch.offers)?;
         self.stream(&mut scratch.flows)?;
         self.finish_copies()?;
         self.check_sources()?;
         self.signal(Round::Done, 0, |_, peer| {
             peer.share.outgoing.is_direct() || peer.share.incoming.is_direct()
         })?;
+        self.unload_rdma(&scratch.offers)?;
         self.drain_windows(&scratch.windows)
     }
 

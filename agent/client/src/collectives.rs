@@ -1,0 +1,141 @@
+//! Broadcast, all-gather and the reductions. Each fills `out` if there is one, and otherwise returns an
+//! array from the pool.
+#![allow(unsafe_code)]
+
+use crossdock_core::{Error, Op, Reduction, Result};
+use crossdock_engine::{Call, Exchange, Limits, Sends, Stop};
+
+use crate::{Array, Communicator, View, ViewMut};
+
+/// Where a collective's result goes.
+#[derive(Default)]
+pub enum Out<'a> {
+    /// Into a new array from the pool, which the call returns.
+    #[default]
+    Pool,
+    /// Into this array.
+    Into(ViewMut<'a>),
+}
+
+impl<'a> ViewMut<'a> {
+    /// The array as both input and output, for [`Communicator::broadcast`] and [`Communicator::all_reduce`].
+    pub fn in_place(self) -> (InPlace<'a>, Out<'a>) {
+        (InPlace(self.0.clone()), Out::Into(self))
+    }
+}
+
+/// An input that is also the call's output.
+pub struct InPlace<'a>(View<'a>);
+
+impl<'a> From<InPlace<'a>> for View<'a> {
+    fn from(input: InPlace<'a>) -> Self {
+        input.0
+    }
+}
+
+impl Communicator {
+    /// `whole` says that the result has the input's shape, and not only its row shape.
+    fn collective<T>(
+        &self,
+        (op, whole): (Op, bool),
+        input: &View<'_>,
+        out: &Out<'_>,
+        limits: Limits<'_>,
+        body: impl FnOnce(&mut Call<'_>, Exchange<'_>) -> Result<T, Stop>,
+    ) -> Result<T> {
+        let out = if let Out::Into(out) = out { Some(&out.0) } else { None };
+        let check = |out: &View<'_>| match whole {
+            true if (out.dtype, &out.shape) == (input.dtype, &input.shape) => Ok(()),
+            true => Err(Error::invalid(format!(
+                "out is a {} array of shape {:?}, but the input is a {} array of shape {:?}",
+                out.dtype, out.shape, input.dtype, input.shape
+            ))),
+            false => input.check_out(out),
+        };
+        self.channel.call(op, limits, |call| match out.map_or(Ok(()), check) {
+            Ok(()) => body(call, Exchange { out: out.map(|out| out.raw), ..input.sending(Sends::Nothing) }),
+            Err(error) => Err(call.refuse(error)),
+        })
+    }
+
+    /// Gives every rank `root`'s input. The others' inputs only say what to expect.
+    pub fn broadcast<'a>(
+        &self,
+        input: impl Into<View<'a>>,
+        root: usize,
+        out: Out<'a>,
+        limits: impl Into<Limits<'a>>,
+    ) -> Result<Option<Array>> {
+        let input = input.into();
+        // SAFETY: the views vouch for their memory and stream, and are borrowed for the whole call.
+        let block =
+            self.collective((Op::Broadcast, true), &input, &out, limits.into(), |call, array| unsafe {
+                call.broadcast(array, root)
+            })?;
+        Ok(out.or_pool(&input, input.rows(), block))
+    }
+
+    /// Gives every rank all inputs, in source order, and the rows in each, which `recv_splits` may state.
+    pub fn all_gather<'a>(
+        &self,
+        input: impl Into<View<'a>>,
+        recv_splits: Option<&[usize]>,
+        out: Out<'a>,
+        limits: impl Into<Limits<'a>>,
+    ) -> Result<(Option<Array>, Vec<usize>)> {
+        let input = input.into();
+        // SAFETY: as in `broadcast`.
+        let gather = |call: &mut Call<'_>, array: Exchange<'_>| unsafe {
+            call.all_gather(Exchange { expect: recv_splits, ..array })
+        };
+        let received = self.collective((Op::AllGather, false), &input, &out, limits.into(), gather)?;
+        Ok((out.or_pool(&input, received.rows.iter().sum(), received.block), received.rows))
+    }
+
+    /// Reduces the inputs element by element. Every rank gets the same bits, in every run.
+    pub fn all_reduce<'a>(
+        &self,
+        input: impl Into<View<'a>>,
+        reduction: Reduction,
+        out: Out<'a>,
+        limits: impl Into<Limits<'a>>,
+    ) -> Result<Option<Array>> {
+        let input = input.into();
+        // SAFETY: as in `broadcast`.
+        let block =
+            self.collective((Op::AllReduce, true), &input, &out, limits.into(), |call, array| unsafe {
+                call.all_reduce(array, reduction)
+            })?;
+        Ok(out.or_pool(&input, input.rows(), block))
+    }
+
+    /// Reduces the inputs and gives rank *j* its `splits[j]` rows of the result, or an equal share.
+    pub fn reduce_scatter<'a>(
+        &self,
+        input: impl Into<View<'a>>,
+        splits: Option<&[usize]>,
+        reduction: Reduction,
+        out: Out<'a>,
+        limits: impl Into<Limits<'a>>,
+    ) -> Result<Option<Array>> {
+        let input = input.into();
+        // SAFETY: as in `broadcast`.
+        let scatter = |call: &mut Call<'_>, array: Exchange<'_>| unsafe {
+            call.reduce_scatter(array, splits, reduction)
+        };
+        let (block, rows) =
+            self.collective((Op::ReduceScatter, false), &input, &out, limits.into(), scatter)?;
+        Ok(out.or_pool(&input, rows, block))
+    }
+}
+
+impl Out<'_> {
+    fn or_pool(
+        &self,
+        input: &View<'_>,
+        rows: usize,
+        block: Option<crossdock_memory::Block>,
+    ) -> Option<Array> {
+        matches!(self, Self::Pool).then(|| Array::like(input, rows, block))
+    }
+}

@@ -1,0 +1,124 @@
+//! Keyed values between two ranks, apart from the sequence of collectives.
+
+mod fetch;
+mod outbox;
+mod receive;
+mod send;
+
+use std::collections::HashMap;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use crossdock_core::rendezvous::{Address, check_key};
+use crossdock_core::{CommId, Epoch, Error, Rank, Result};
+use crossdock_memory::fork::Private;
+use crossdock_proto::v1::{self, request};
+pub(crate) use outbox::Outbox;
+use parking_lot::Mutex;
+pub use receive::{Receive, Value};
+
+use crate::Communicator;
+use crate::uplink::Patience;
+
+/// Names a value among those between two ranks. Values under one key arrive in order.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Key<'a> {
+    /// At most 1 KiB.
+    pub name: &'a str,
+    /// What [`Communicator::cleanup`] frees.
+    pub step: i64,
+}
+
+impl<'a> From<&'a str> for Key<'a> {
+    fn from(name: &'a str) -> Self {
+        Self { name, step: 0 }
+    }
+}
+
+/// Cancels the receives that were given it or a clone of it. They lose no value.
+#[derive(Clone, Debug, Default)]
+pub struct CancelToken(Arc<AtomicBool>);
+
+impl CancelToken {
+    /// Cancels those that are waiting, and any that come later.
+    pub fn cancel(&self) {
+        self.0.store(true, SeqCst);
+    }
+
+    /// Whether [`Self::cancel`] has been called.
+    pub fn is_cancelled(&self) -> bool {
+        self.0.load(SeqCst)
+    }
+}
+
+/// What a rank's receives share.
+#[derive(Default)]
+pub(crate) struct Inbox {
+    /// Connections to each pod's agent that no receive is using.
+    idle: Mutex<HashMap<(Epoch, u32), Vec<Private>>>,
+    /// Each waiting receive's step, and the flag by which `cleanup` cancels it.
+    waiting: Mutex<Vec<(CommId, i64, Weak<AtomicBool>)>>,
+    /// The digests of peers' GPUs, once known.
+    gpus: Mutex<HashMap<Rank, u64>>,
+}
+
+impl Inbox {
+    pub fn clear(&self) {
+        self.idle.lock().clear();
+        self.gpus.lock().clear();
+    }
+}
+
+impl Communicator {
+    /// The address of a value between this rank and `peer`, which is numbered as in this communicator.
+    fn address(&self, peer: usize, outgoing: bool, key: Key<'_>) -> Result<Address> {
+        self.channel.check_process()?;
+        self.channel.membership.check()?;
+        let (own, last) = (self.channel.membership.rank, self.size() - 1);
+        let outside = || {
+            Error::invalid(format!("rank {peer} is outside the communicator, whose ranks are 0 to {last}"))
+        };
+        let peer = check_key(key.name)
+            .and_then(|()| self.members().get(peer).copied().ok_or_else(outside))
+            .map_err(|error| error.or_blame(own))?;
+        let (source, destination) = if outgoing { (own, peer) } else { (peer, own) };
+        Ok(Address {
+            communicator: self.channel.id,
+            step: key.step,
+            source,
+            destination,
+            key: key.name.into(),
+        })
+    }
+
+    /// Frees the step's unreceived values from and to this rank, and cancels the receives that wait for
+    /// them. It asks the agent of every pod in the communicator.
+    pub fn cleanup(&self, step: i64) -> Result<()> {
+        self.channel.check_process()?;
+        let (membership, id) = (&self.channel.membership, self.channel.id);
+        let waiting = self.session.inbox.waiting.lock();
+        let cancelled = waiting
+            .iter()
+            .filter(|(other, when, _)| (*other, *when) == (id, step))
+            .filter_map(|(.., flag)| flag.upgrade());
+        cancelled.for_each(|flag| flag.store(true, SeqCst));
+        drop(waiting);
+        self.session.outbox.flush(membership);
+        membership.check()?;
+        let pods: std::collections::BTreeSet<u32> =
+            self.members().iter().map(|&rank| membership.spec.pod_of(rank)).collect();
+        let cleanup = v1::Cleanup {
+            epoch: membership.epoch.0,
+            communicator: id.0,
+            step,
+            rank: membership.rank.0,
+            pods: pods.into_iter().collect(),
+        };
+        self.session
+            .uplink
+            .ask(request::Body::Cleanup(cleanup), None, &Patience::brief(Duration::from_secs(5)))
+            .map(drop)
+    }
+}

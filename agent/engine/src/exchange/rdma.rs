@@ -1,0 +1,206 @@
+//! Host blocks between nodes, written one-sidedly into the receiver's pool. Frames still go over TCP, and
+//! so does a block that either end cannot do this for.
+#![allow(unsafe_code)]
+
+use crossdock_core::frame::Place;
+use crossdock_core::spec::TransportPolicy;
+use crossdock_core::{Error, Result};
+use crossdock_memory::Span;
+
+use super::round::Round;
+use super::{Path, Plan};
+use crate::channel::Peer;
+use crate::rdma::{self, DEPTH, QueuePair};
+use crate::wait::Step;
+use crate::{Buffer, Call};
+
+/// Verbs take under 2 GiB at a time.
+const LARGEST_WRITE: usize = 1 << 30;
+/// The most pool memory through which an input from outside the pool passes.
+const STAGING: usize = 16 << 20;
+
+/// Sets an answer's `region` apart from zero, which means no offer.
+const OFFERED: u64 = 1 << 32;
+
+/// What this rank can do by RDMA for one peer.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Offer {
+    /// The key under which the block, or else `staging`, is registered.
+    lkey: Option<u32>,
+    staging: Option<Span>,
+    /// Where the peer's block lands, and the key that lets it.
+    landing: Option<(Span, u32)>,
+}
+
+impl Offer {
+    /// The answer's `write_to` and `read_from`.
+    pub fn places(&self) -> (Place, Place) {
+        let landing = self
+            .landing
+            .map(|(span, rkey)| Place { region: OFFERED | u64::from(rkey), offset: span.address as u64 });
+        (landing.unwrap_or_default(), Place { region: self.lkey.map_or(0, |_| OFFERED), offset: 0 })
+    }
+}
+
+impl Call<'_> {
+    /// Before a communicator's first headers: connects to each peer on another node, and tries the connection.
+    #[cold]
+    pub(super) fn connect_rdma(&mut self) -> Result<()> {
+        let (membership, me) = (&self.channel.membership, self.channel.me);
+        let required = membership.spec.transport == TransportPolicy::Rdma;
+        let far = |index: usize, peer: &Peer| index != me && !peer.near;
+        if !(required || membership.spec.transport == TransportPolicy::Auto)
+            || !self.peers.iter().enumerate().any(|(index, peer)| far(index, peer))
+        {
+            return Ok(());
+        }
+        let give_up = |peer: &mut Peer, cause: &str| {
+            peer.rdma = None;
+            if required {
+                return Err(Error::other(format!(
+                    "transport is Rdma, but it cannot reach rank {}: {cause}",
+                    peer.rank
+                )));
+            }
+            rdma::fall_back(&*membership.agent, cause);
+            Ok(())
+        };
+        let nic = self.channel.memory.nic(membership.rank);
+        self.round(Round::Setup, |index, peer, stamp| {
+            if !far(index, peer) {
+                return Ok(None);
+            }
+            match nic.clone().and_then(QueuePair::new) {
+                Ok(pair) => peer.rdma = Some(pair),
+                Err(cause) => give_up(peer, &cause)?,
+            }
+            let [number, high, low] = peer.rdma.as_ref().map_or([0; 3], QueuePair::endpoint);
+            Ok(Some(([stamp, number, high, low, 0, 0, 0], Span::EMPTY)))
+        })?;
+        let mut both = Vec::new();
+        for peer in self.peers.iter_mut() {
+            let endpoint =
+                peer.share.frame.map_or([0; 3], |frame| [frame.words[1], frame.words[2], frame.words[3]]);
+            both.push(peer.rdma.is_some() && endpoint[0] != 0);
+            let connect = |pair: &mut QueuePair| {
+                if endpoint[0] == 0 { Err("a peer has no usable NIC".into()) } else { pair.connect(endpoint) }
+            };
+            peer.rdma.as_mut().map(connect).transpose().map(drop).or_else(|cause| give_up(peer, &cause))?;
+        }
+        self.signal(Round::Done, 0, |index, _| both[index])?;
+        for pair in self.peers.iter_mut().filter_map(|peer| peer.rdma.as_mut()) {
+            // SAFETY: it has no bytes.
+            unsafe { pair.write(Span::EMPTY, 0, 0, 0)? };
+        }
+        for peer in self.peers.iter_mut() {
+            let Some(pair) = &mut peer.rdma else { continue };
+            let mut outcome = Ok(0);
+            self.wait.until(|| {
+                outcome = pair.in_flight();
+                Ok(outcome != Ok(1))
+            })?;
+            outcome.map(drop).or_else(|error| give_up(peer, &error.message))?;
+        }
+        Ok(())
+    }
+
+    /// An offer for each peer; none where no peer is connected.
+    pub(super) fn rdma_offers(&mut self, plan: &Plan) -> Result<Vec<Offer>> {
+        let Some(nic) = self.peers.iter().find_map(|peer| Some(peer.rdma.as_ref()?.nic.clone())) else {
+            return Ok(Vec::new());
+        };
+        let keys = |buffer: &Buffer| nic.keys(buffer.region.as_ref()?);
+        let (input, output) = (&plan.input, plan.output());
+        let mut offers = vec![Offer::default(); self.peers.len()];
+        let chunk = (STAGING / (DEPTH * self.peers.len())).clamp(16 << 10, 1 << 20);
+        for (offer, peer) in offers.iter_mut().zip(self.peers.iter()).filter(|(_, peer)| peer.rdma.is_some())
+        {
+            let mut stage = |len| {
+                let block = self.channel.memory.allocate_host(len, None)?;
+                let staged = keys(&Buffer::of(&block)).map(|keys| (block.span(), keys));
+                self.held.extend(staged.map(|_| block));
+                Ok::<_, Error>(staged)
+            };
+            let share = &peer.share;
+            if share.outgoing == Path::Stream && share.send.kind.gpu().is_none() {
+                (offer.staging, offer.lkey) = match keys(input) {
+                    Some((lkey, _)) => (None, Some(lkey)),
+                    None => stage(DEPTH * chunk.min(share.send.len))?
+                        .map(|(span, (lkey, _))| (span, lkey))
+                        .unzip(),
+                };
+            }
+            if share.incoming == Path::Stream
+                && share.receive.kind.gpu().is_none()
+                && !share.header.has(crossdock_core::frame::flag::IN_DEVICE)
+            {
+                let landing = match keys(&output) {
+                    Some(keys) => Some((share.receive, keys)),
+                    None if output.region.is_none() => stage(share.receive.len)?,
+                    None => None,
+                };
+                offer.landing = landing.map(|(span, (_, rkey))| (span, rkey));
+            }
+        }
+        Ok(offers)
+    }
+
+    /// Takes the blocks that both ends have offered RDMA for out of the stream, and writes the outgoing ones.
+    pub(super) fn write_rdma(&mut self, offers: &[Offer]) -> Result<()> {
+        if offers.is_empty() {
+            return Ok(());
+        }
+        for (offer, share) in offers.iter().zip(self.peers.iter_mut().map(|peer| &mut peer.share)) {
+            if offer.lkey.is_some() && share.answer.write_to.region != 0 {
+                share.outgoing = Path::Rdma;
+            }
+            if offer.landing.is_some() && share.answer.read_from.region != 0 {
+                share.incoming = Path::Rdma;
+            }
+        }
+        let Self { peers, copier, wait, channel, .. } = self;
+        let mut written = vec![0; peers.len()];
+        wait.drive(peers, channel.me, |index, peer| {
+            let closed = peer.link.as_ref().is_some_and(crate::link::Link::is_closed)
+                || channel.membership.departure(peer.rank).is_some();
+            let (Path::Rdma, Some(pair), Offer { lkey: Some(lkey), staging, .. }) =
+                (peer.share.outgoing, &mut peer.rdma, offers[index])
+            else {
+                return Ok(Step::Done);
+            };
+            let most = staging.map_or(LARGEST_WRITE, |staging| staging.len / DEPTH);
+            let (mut next, to) = (peer.share.send.part(written[index], most), peer.share.answer.write_to);
+            match pair.in_flight().map_err(|error| channel.membership.explain(error, &[peer.rank]))? {
+                0 if next.len == 0 => return Ok(Step::Done),
+                count if count < DEPTH && next.len > 0 => {}
+                _ if closed => return Err(channel.membership.lost(peer.rank, &[peer.rank])),
+                _ => return Ok(Step::Busy),
+            }
+            // SAFETY: writes finish in order, so this chunk's last has. The call holds it, and on failure
+            // drops the queue pair first.
+            unsafe {
+                if let Some(staging) = staging {
+                    let chunk = staging.part(written[index] / most % DEPTH * most, next.len);
+                    copier.copy(chunk, next)?;
+                    next = chunk;
+                }
+                pair.write(next, lkey, to.offset.wrapping_add(written[index] as u64), to.region as u32)?;
+            }
+            written[index] += next.len;
+            Ok(Step::Moved)
+        })
+    }
+
+    /// Moves the blocks that landed in the pool on to an output that is not in it.
+    pub(super) fn unload_rdma(&mut self, offers: &[Offer]) -> Result<()> {
+        for (index, offer) in offers.iter().enumerate() {
+            let share = &self.peers[index].share;
+            if let Some((landing, _)) =
+                offer.landing.filter(|(landing, _)| share.incoming == Path::Rdma && *landing != share.receive)
+            {
+                self.copy(share.receive, landing)?;
+            }
+        }
+        Ok(())
+    }
+}
