@@ -41,6 +41,6 @@ def assemble(
     for index, item in enumerate(built.panels or [], start=1):
         item.id_val = index
     for link in built.links or []:
-        # The builder's default hides them in a menu.
-        link.placement = None
+        # The SDK always sets this optional field, which hides the links in a menu.
+        link.placement = None  # type: ignore[assignment]
     return built
