@@ -18,6 +18,7 @@ bench() {
   for buffers in pool mixed plain; do
     crossdock run -n 4 -- crossdock bench --device cuda --buffers $buffers --sizes 4Ki,1Mi,64Mi,256Mi
   done
+  crossdock run -n 1 -- "$python" benches/pinned_copy.py
 }
 
 case ${1:-all} in

@@ -80,12 +80,12 @@ def test_windows_keep_plain_buffers_within_a_small_device_limit(fresh):
         import torch
 
         counts = np.array([[0, 9_000_001, 5], [3, 7, 20_000_003], [0, 1_000_000, 0]])
-        block = lambda src, dst: torch.arange(counts[src, dst], dtype=torch.int32, device="cuda") + src + 3 * dst  # noqa: E731
+        block = lambda src, dst: torch.arange(counts[src, dst], dtype=torch.int32, device="cuda") + src + 3 * dst
         expected = torch.cat([block(source, comm.rank) for source in range(3)])
         x = torch.cat([block(comm.rank, target) for target in range(3)])
         assert torch.equal(comm.all_to_all(x, counts[comm.rank], out=torch.empty_like(expected))[0], expected)
         assert set(comm.last_transports()) <= {"self", "cuda", "shm"} and "cuda" in comm.last_transports()
-        call = lambda: comm.all_to_all(x, counts[comm.rank])  # noqa: E731
+        call = lambda: comm.all_to_all(x, counts[comm.rank])
         raises(crossdock.OutOfMemoryError, call, "memory.deviceLimit", "16 MiB", ranks=[1, 2])
         comm.barrier()
 

@@ -180,7 +180,7 @@ def test_init_times_out_listing_the_missing_ranks(fresh):
     group.start(lambda: crossdock.init().epoch, [1])
     agent = socket_of(group, 3)
     eventually(lambda: status(agent)["missing"] == [0, 2, 3])
-    call = lambda: raises(crossdock.TimeoutError, lambda: crossdock.init(timeout=0.5), "ranks 2-3").ranks  # noqa: E731
+    call = lambda: raises(crossdock.TimeoutError, lambda: crossdock.init(timeout=0.5), "ranks 2-3").ranks
     assert group.run(call, [0]) == [[2, 3]]
     assert group.run(lambda comm: comm.epoch, [0, 2, 3]) + group.results([1]) == [1] * 4
 
@@ -188,7 +188,7 @@ def test_init_times_out_listing_the_missing_ranks(fresh):
 def test_abort_reaches_pending_and_later_calls_and_the_first_cause_wins(fresh):
     group = fresh(3)
     group.run(lambda comm: setattr(sys, "comm", comm))
-    aborted = lambda: raises(AbortedError, sys.comm.barrier, "rank 1 aborted", "loss\x1b is NaN").ranks  # noqa: E731
+    aborted = lambda: raises(AbortedError, sys.comm.barrier, "rank 1 aborted", "loss\x1b is NaN").ranks
     group.start(aborted, [0])
     group.run(lambda: sys.comm.abort("loss\x1b is NaN"), [1])
     assert group.results([0]) == [[1]]

@@ -64,7 +64,7 @@ def test_a_limit_that_cannot_be_read_is_refused_by_name():
 def test_one_full_pool_is_the_same_error_on_every_rank_and_the_group_stays_usable(fresh, transport):
     def rank(comm):
         held = comm.empty(10 * MIB, "u1") if comm.rank == 1 else None
-        call = lambda: comm.all_to_all(np.ones(3 * MIB, "u1"), [0, 3 * MIB, 0])  # noqa: E731
+        call = lambda: comm.all_to_all(np.ones(3 * MIB, "u1"), [0, 3 * MIB, 0])
         error = raises(OutOfMemoryError, call, "memory.hostLimit", ranks=[1])
         assert exchange_is_right(comm)
         del held
@@ -79,7 +79,7 @@ def test_one_full_pool_is_the_same_error_on_every_rank_and_the_group_stays_usabl
 
 def test_the_ranks_of_a_pod_share_its_limit_and_yield_what_is_idle(fresh):
     group = fresh(4, ranksPerPod=2, memory={"hostLimit": "32Mi"})
-    take = lambda comm: setattr(sys, "held", comm.empty(20 * MIB, "u1"))  # noqa: E731
+    take = lambda comm: setattr(sys, "held", comm.empty(20 * MIB, "u1"))
     group.run(lambda comm: None)
     group.run(take, [0, 2])
     (error,) = group.run(lambda comm: raises(OutOfMemoryError, lambda: take(comm), ranks=[1]), [1])

@@ -37,7 +37,7 @@ def test_the_host_does_not_wait_and_status_tells_enqueued_from_completed(fresh):
         facts = status()["ranks"][comm.rank]["facts"]
         assert "network sockets" in facts["nccl"] and {"memlock", "/dev/shm", "gpudirect"} <= set(facts)
         assert "nccl registration" not in facts and metric("fallback", reason="NcclSockets") == 1
-        mixed = lambda: comm.all_to_all(x.cpu() if comm.rank else x)  # noqa: E731
+        mixed = lambda: comm.all_to_all(x.cpu() if comm.rank else x)
         raises(crossdock.MismatchError, mixed, "not on a GPU", ranks=[1])
 
 

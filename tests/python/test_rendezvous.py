@@ -57,7 +57,7 @@ def test_a_value_is_delivered_while_its_sender_is_stopped_and_after_it_has_left(
     url = group.run(lambda: os.environ["CROSSDOCK_METRICS_URL"], [0])[0]
     eventually(lambda: metric("rendezvous_pending", url, state="values") == 2)
     os.kill(group.pids[0], signal.SIGSTOP)
-    total = lambda comm: int(path.values(comm.recv(0, "k")).sum())  # noqa: E731
+    total = lambda comm: int(path.values(comm.recv(0, "k")).sum())
     assert group.run(total, [1]) == [10**6]
     os.kill(group.pids[0], signal.SIGCONT)
     group.links[0].close()

@@ -199,11 +199,11 @@ def test_a_block_over_4_gib(fresh, path, given_out):
         )
         values = [index % 251 + 1 for index in range(len(marks))]
         if path.library == "numpy":
-            zeros = lambda count: np.zeros(count, np.uint8)  # noqa: E731
+            zeros = lambda count: np.zeros(count, np.uint8)
         else:
             import torch
 
-            zeros = lambda count: torch.zeros(count, dtype=torch.uint8, device=path.device)  # noqa: E731
+            zeros = lambda count: torch.zeros(count, dtype=torch.uint8, device=path.device)
         x = zeros(size * (comm.rank == 0))
         if comm.rank == 0:
             x[marks] = path.array(values, "u1")

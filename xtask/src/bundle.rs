@@ -15,10 +15,10 @@ fn size(path: &std::path::Path) -> std::io::Result<u64> {
 }
 
 pub fn pack(tools: &Tools) -> Result<()> {
-    let (wheel, bundle) = (tools.build_wheel()?, tools.root.join("gpu-bundle"));
+    let (wheel, bundle) = (tools.wheel()?, tools.root.join("gpu-bundle"));
     let _ = std::fs::remove_dir_all(&bundle);
     std::fs::create_dir_all(&bundle)?;
-    std::fs::copy(&wheel, bundle.join(wheel.file_name().context("the wheel has no name")?))?;
+    std::fs::copy(wheel, bundle.join(wheel.file_name().context("the wheel has no name")?))?;
     std::fs::copy(tools.root.join("tests/gpu-bundle.sh"), bundle.join("run.sh"))?;
     run(tools
         .command("cp")

@@ -14,6 +14,7 @@ const USAGE: &str = "usage: cargo xtask TASK
   test [TIER...]    install what the tests need and run them; the tiers are listed by `test --list`
   gpu-bundle        pack the GPU tests, benchmarks and wheel into gpu-bundle/, for a machine without Rust
   cluster ACTION    start or stop the two-node test cluster: up, down, check, env, images
+  chaos [FLAG...]   kill, stop and partition real processes; see `chaos --help`
   bench [FLAG...]   time Crossdock beside its peers; see `bench --help`
   kernels           compile agent/cuda/kernels/kernels.cu again";
 
@@ -21,6 +22,7 @@ fn task(arguments: &[String]) -> Result<()> {
     let tools = Tools::new()?;
     match arguments.split_first().map(|(task, rest)| (&task[..], rest)) {
         Some(("test", tiers)) => test::run_tiers(&tools, tiers),
+        Some(("chaos", flags)) => test::chaos(&tools, flags),
         Some(("gpu-bundle", [])) => bundle::pack(&tools),
         Some(("cluster", action)) => {
             if action.first().is_some_and(|action| action == "up" || action == "images") {

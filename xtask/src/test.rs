@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
 
-use crate::tools::{PTX, Tools, obstacle, run};
+use crate::tools::{PTX, Tools, install, obstacle, run};
 
 struct Tier {
     name: &'static str,
@@ -29,6 +29,30 @@ const TIERS: &[Tier] = &[
         run: python,
     },
     Tier {
+        name: "torch-newest",
+        about: "the torch backend on the newest torch",
+        obstacle: Tools::lacks_python,
+        run: torch_newest,
+    },
+    Tier {
+        name: "monitoring",
+        about: "metrics, dashboards and alerts against Prometheus",
+        obstacle: lacks_prometheus,
+        run: monitoring,
+    },
+    Tier {
+        name: "guest",
+        about: "NUMA placement and RDMA in a QEMU guest",
+        obstacle: cannot_host_guest,
+        run: guest,
+    },
+    Tier {
+        name: "chaos",
+        about: "a short seeded run of kills, stops and partitions",
+        obstacle: cannot_host_chaos,
+        run: |tools| chaos(tools, &["--faults=30", "--seed=1"]),
+    },
+    Tier {
         name: "cluster",
         about: "the chart on a real two-node Kubernetes",
         obstacle: cannot_host_cluster,
@@ -47,6 +71,20 @@ fn cannot_host_cluster(tools: &Tools) -> Option<String> {
     tools
         .lacks_python()
         .or_else(|| own.then(|| obstacle(tools.command("tests/cluster/cluster.sh").arg("check")))?)
+}
+
+fn lacks_prometheus(tools: &Tools) -> Option<String> {
+    tools.lacks_python().or_else(|| obstacle(tools.command("tests/monitoring/tools.sh").arg("check")))
+}
+
+fn cannot_host_guest(tools: &Tools) -> Option<String> {
+    obstacle(tools.command("tests/guest/run.sh").arg("check"))
+}
+
+fn cannot_host_chaos(tools: &Tools) -> Option<String> {
+    tools
+        .lacks_python()
+        .or_else(|| obstacle(tools.command("python3").args(["tests/chaos/chaos.py", "--check"])))
 }
 
 fn lacks_gpu(tools: &Tools) -> Option<String> {
@@ -78,6 +116,28 @@ fn rust(tools: &Tools) -> Result<()> {
 fn python(tools: &Tools) -> Result<()> {
     tools.install_package()?;
     run(tools.python()?.args(["-m", "pytest", "-q", "-m", "not gpu", "tests/python"]))
+}
+
+fn torch_newest(tools: &Tools) -> Result<()> {
+    let python =
+        || tools.environment("torch-newest", &["tests/python/torch_backend/requirements-newest.txt"]);
+    install(python()?, tools.wheel()?)?;
+    run(python()?.args(["-m", "pytest", "-q", "-m", "not gpu", "tests/python/torch_backend"]))
+}
+
+fn monitoring(tools: &Tools) -> Result<()> {
+    tools.install_package()?;
+    run(tools.python()?.args(["-m", "pytest", "-q", "tests/monitoring"]))
+}
+
+fn guest(tools: &Tools) -> Result<()> {
+    tools.build_binaries()?;
+    run(&mut tools.command("tests/guest/run.sh"))
+}
+
+pub fn chaos(tools: &Tools, flags: &[impl AsRef<std::ffi::OsStr>]) -> Result<()> {
+    tools.install_package()?;
+    run(tools.python()?.arg("tests/chaos/chaos.py").args(flags))
 }
 
 fn cluster(tools: &Tools) -> Result<()> {

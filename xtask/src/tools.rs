@@ -1,5 +1,6 @@
 //! Installs tools and builds artefacts, all outside the checkout.
 
+use std::cell::OnceCell;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -12,6 +13,7 @@ pub struct Tools {
     pub root: PathBuf,
     pub cache: PathBuf,
     pub target: PathBuf,
+    wheel: OnceCell<PathBuf>,
 }
 
 fn shown(command: &Command) -> String {
@@ -58,7 +60,12 @@ impl Tools {
         let xtask = variable("CARGO_MANIFEST_DIR").context("start this with `cargo xtask`")?;
         let target =
             std::path::absolute(variable("CARGO_TARGET_DIR").unwrap_or_else(|| cache.join("target")))?;
-        Ok(Self { root: xtask.parent().context("xtask has no parent")?.into(), cache, target })
+        Ok(Self {
+            root: xtask.parent().context("xtask has no parent")?.into(),
+            cache,
+            target,
+            wheel: OnceCell::new(),
+        })
     }
 
     pub fn command(&self, program: impl AsRef<Path>) -> Command {
@@ -98,20 +105,20 @@ impl Tools {
     }
 
     /// Python in the environment `name`, made to hold `requirements` if it does not yet.
-    pub fn environment(&self, name: &str, requirements: &str) -> Result<Command> {
-        let (directory, wanted) = (self.cache.join(name), std::fs::read(self.root.join(requirements))?);
+    pub fn environment(&self, name: &str, requirements: &[&str]) -> Result<Command> {
+        let wanted = requirements
+            .iter()
+            .map(|file| std::fs::read(self.root.join(file)))
+            .collect::<Result<Vec<_>, _>>()?
+            .concat();
+        let directory = self.cache.join(name);
         let (python, stamp) = (directory.join("bin/python"), directory.join("requirements.txt"));
         if !std::fs::read(&stamp).is_ok_and(|installed| installed == wanted) {
             run(self.command("python3").args(["-m", "venv"]).arg(&directory))?;
-            run(self.command(&python).args([
-                "-m",
-                "pip",
-                "install",
-                "--quiet",
-                "--disable-pip-version-check",
-                "-r",
-                requirements,
-            ]))?;
+            run(self
+                .command(&python)
+                .args(["-m", "pip", "install", "--quiet", "--disable-pip-version-check"])
+                .args(requirements.iter().flat_map(|file| ["-r", file])))?;
             std::fs::write(stamp, wanted)?;
         }
         let mut path = OsString::from(directory.join("bin"));
@@ -122,11 +129,14 @@ impl Tools {
     }
 
     pub fn python(&self) -> Result<Command> {
-        self.environment("venv", "tests/requirements.txt")
+        self.environment("venv", &["tests/requirements.txt", "dashboards/requirements.txt"])
     }
 
     /// Builds the wheel as `pip install ./python` does.
-    pub fn build_wheel(&self) -> Result<PathBuf> {
+    pub fn wheel(&self) -> Result<&Path> {
+        if let Some(wheel) = self.wheel.get() {
+            return Ok(wheel);
+        }
         let directory = self.cache.join("wheel");
         let _ = std::fs::remove_dir_all(&directory);
         run(self
@@ -143,11 +153,12 @@ impl Tools {
                 "-w",
             ])
             .arg(&directory))?;
-        Ok(std::fs::read_dir(directory)?.next().context("pip made no wheel")??.path())
+        let wheel = std::fs::read_dir(directory)?.next().context("pip made no wheel")??.path();
+        Ok(self.wheel.get_or_init(|| wheel))
     }
 
     pub fn install_package(&self) -> Result<()> {
-        install(self.python()?, &self.build_wheel()?)
+        install(self.python()?, self.wheel()?)
     }
 
     pub fn build_release(&self) -> Result<PathBuf> {
@@ -161,7 +172,7 @@ impl Tools {
     }
 
     pub fn compile_kernels(&self) -> Result<Vec<u8>> {
-        let mut python = self.environment("nvrtc", "agent/cuda/kernels/requirements.txt")?;
+        let mut python = self.environment("nvrtc", &["agent/cuda/kernels/requirements.txt"])?;
         let output = python.arg("agent/cuda/kernels/compile.py").stderr(Stdio::inherit()).output()?;
         ensure!(output.status.success(), "kernels.cu does not compile");
         Ok(output.stdout)

@@ -159,10 +159,13 @@ impl Wait<'_> {
             }
             self.check(time, || awaited)?;
             let since = idle_since.map_or(time, |(since, _)| since);
-            idle_since = Some((since, time - since < SPIN_NANOS));
+            let in_the_way =
+                self.pending.iter().any(|&index| peers[index].shm().is_some_and(|link| link.shares_cpu()));
+            let spinning = spinning && !in_the_way && time - since < SPIN_NANOS;
+            idle_since = Some((since, spinning));
             match time - since {
                 _ if best >= Step::Moved => {}
-                ..SPIN_NANOS if spinning => {}
+                _ if spinning => {}
                 ..YIELD_NANOS => std::thread::yield_now(),
                 _ if !armed => {
                     armed = true;

@@ -28,7 +28,7 @@ pub(super) struct Line(pub AtomicU64, pub AtomicU64);
 
 #[repr(C)]
 pub(super) struct Control {
-    /// Set while the half's writer sleeps; the peer clears it and rings.
+    /// Set while the half's writer sleeps; the peer clears it and rings. Then the CPU it last posted from, plus one.
     pub asleep: Line,
     /// Whether the writer has given up its call, and how many notices it has sent.
     pub news: Line,

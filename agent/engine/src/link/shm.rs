@@ -13,6 +13,7 @@ use crossdock_core::{Error, Rank, Result};
 use crossdock_memory::fork::Private;
 use crossdock_memory::{Region, Span, sealed_memfd};
 use crossdock_proto::packet;
+use rustix::thread::sched_getcpu;
 
 use super::mailbox::{Layout, Mailbox};
 use super::{Frame, malformed};
@@ -152,6 +153,10 @@ impl ShmLink {
         // SAFETY: the caller vouches for the payload, and the peer is done with the slot.
         unsafe { copier.copy(mailbox.next_payload(), payload)? };
         mailbox.post(words, payload.len);
+        let (cpu, shown) = (sched_getcpu() as u64 + 1, &mailbox.ours().asleep.1);
+        if shown.load(Relaxed) != cpu {
+            shown.store(cpu, Relaxed);
+        }
         self.unrung = true;
         Ok(())
     }
@@ -169,6 +174,13 @@ impl ShmLink {
             }
         }
         true
+    }
+
+    /// Whether the peer last ran on this CPU, so that spinning only keeps it from running.
+    pub fn shares_cpu(&self) -> bool {
+        self.mailbox
+            .as_ref()
+            .is_some_and(|mailbox| mailbox.theirs().asleep.1.load(Relaxed) == sched_getcpu() as u64 + 1)
     }
 
     /// Asks the peer to ring. Look once more before sleeping.
