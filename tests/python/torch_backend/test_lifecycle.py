@@ -112,9 +112,12 @@ def test_device_id_and_an_nccl_default(idle, tmp_path):
         assert total(dist.init_device_mesh("cuda", (2, 2)).get_group(1), "cuda") in (1, 5)
         dist.barrier()
         dist.destroy_process_group()
-        # NCCL refuses a shared GPU, but only at its first collective.
-        ranks.start_apart(tmp_path / "store", "nccl")
-        assert total(dist.new_group(backend="crossdock"), "cuda") == 6
+
+        rank = ranks.start_apart(tmp_path / "store", "nccl", device_id=torch.device("cuda", 0))
+        experts = dist.new_group([1, 3], backend="crossdock")
+        if rank in (1, 3):
+            assert total(experts, "cuda") == 4
+        assert total(device="cuda") == 6
 
 
 def test_a_launcher_that_disagrees_with_the_group_is_refused(idle):

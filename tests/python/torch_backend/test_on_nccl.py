@@ -1,0 +1,69 @@
+"""The backend where NCCL is the path, so that calls return before the GPU has finished."""
+
+import os
+import random
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import eventually, raises
+
+import crossdock
+import crossdock.torch
+from torch_backend.test_against_gloo import COLLECTIVES, compare
+from torch_backend.test_integrations import network, trained
+
+pytestmark = pytest.mark.gpu
+
+
+def pair(fresh, **environment):
+    group = fresh(2, transport="Nccl", env={"GLOO_SOCKET_IFNAME": "lo", **environment})
+    store = f"file://{group.directory}/store"
+    group.run(lambda: dist.init_process_group("crossdock", store, rank=int(os.environ["RANK"]), world_size=2))
+    return group
+
+
+def test_random_calls_and_ddp(fresh):
+    @pair(fresh).run
+    def _():
+        gloo, rank = dist.new_group(backend="gloo"), dist.get_rank()
+        for seed in range(100):
+            compare(random.Random(seed).choice(COLLECTIVES), seed, dist.group.WORLD, gloo, "cuda")
+
+        model = torch.nn.parallel.DistributedDataParallel(network("cuda"))
+        torch.testing.assert_close(trained(model, "cuda", rank), trained(network("cuda"), "cuda", slice(2)))
+        dist.all_to_all_single(torch.empty(2**20, device="cuda"), torch.ones(2**20, device="cuda"))
+        assert crossdock.torch.communicator().last_transports()[1 - rank] == "nccl"
+        dist.destroy_process_group()
+
+
+def stall():
+    """Leaves a call with NCCL that rank 1's GPU does not reach for a long time."""
+    x, out = torch.ones(2**22, device="cuda"), torch.empty(2**22, device="cuda")
+    dist.all_to_all_single(out, x, async_op=True).wait()
+    dist.barrier()
+    if dist.get_rank() == 1:
+        torch.cuda._sleep(10**11)
+    dist.all_to_all_single(out, x, async_op=True).wait()
+
+
+def test_a_failure_after_return_ends_the_process(fresh):
+    group = pair(fresh)
+    group.run(stall)
+    os.kill(group.pids[1], signal.SIGKILL)
+    eventually(lambda: "rank 0 failed (exit status: 1)" in group.log)
+    assert "ending the process" in group.log
+
+
+def test_or_else_it_is_raised_by_the_next_call(fresh):
+    group = pair(fresh, CROSSDOCK_TORCH_EXIT_ON_FAILURE="0")
+    group.run(stall)
+    os.kill(group.pids[1], signal.SIGKILL)
+
+    def survivor():
+        raises(crossdock.PeerLostError, dist.barrier, ranks=[1])
+        torch.cuda.synchronize()
+        dist.destroy_process_group()
+
+    group.run(survivor, [0])
