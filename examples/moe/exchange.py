@@ -1,5 +1,6 @@
 """Moves tokens to the ranks that hold their experts, and the results back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +23,10 @@ class AllToAll(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return AllToAll.apply(gradients[0], *ctx.reverse), None, None, None
+        return all_to_all(gradients[0], *ctx.reverse), None, None, None
+
+
+all_to_all: Callable[..., Tensor] = AllToAll.apply
 
 
 @dataclass
@@ -44,7 +48,7 @@ class Exchange:
     def _move(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         if self.pooled:
             return crossdock.torch.alltoall(rows, sent, self.group)[0]
-        return AllToAll.apply(rows, sent, received, self.group)
+        return all_to_all(rows, sent, received, self.group)
 
     def dispatch(self, rows: Tensor, counts: Tensor) -> tuple[Tensor, Route]:
         """`rows` are sorted by expert, and `counts`, on the CPU, has the rows for each."""

@@ -26,7 +26,7 @@ class Experts(nn.Module):
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
         rows, route = self.exchange.dispatch(rows, counts)
         # The rows arrive by source, then by expert.
-        blocks, share = list(rows.split(route.arrivals.flatten().tolist())), len(self.local)
+        blocks, share = list(torch.split(rows, route.arrivals.flatten().tolist())), len(self.local)
         for index, expert in enumerate(self.local):
             results = expert(torch.cat(blocks[index::share]))
             blocks[index::share] = results.split(route.arrivals[:, index].tolist())
@@ -43,7 +43,8 @@ class Block(nn.Module):
     def attend(self, x: Tensor) -> Tensor:
         query, key, value = self.project_in(x).unflatten(2, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
         heads = F.scaled_dot_product_attention(query, key, value, is_causal=True)
-        return self.project_out(heads.transpose(1, 2).flatten(2))
+        attended: Tensor = self.project_out(heads.transpose(1, 2).flatten(2))
+        return attended
 
     def consult(self, tokens: Tensor, experts: nn.Module) -> tuple[Tensor, Tensor]:
         """Every token goes to its two best experts, however full they are. Also returns the imbalance."""

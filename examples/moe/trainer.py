@@ -62,6 +62,12 @@ def check(options: argparse.Namespace, rows: list[list[int]]) -> None:
         raise SystemExit(f"--width must be a multiple of {HEAD_WIDTH}")
 
 
+def own_group(rows: list[list[int]], backend: str) -> dist.ProcessGroup:
+    """Every rank makes every group, as torch requires."""
+    groups: list[dist.ProcessGroup] = [dist.new_group(row, backend=backend) for row in rows]
+    return next(group for group, row in zip(groups, rows, strict=True) if dist.get_rank() in row)
+
+
 class Trainer:
     """Each row of `groupAssignments` holds one copy of the experts. Every rank holds the dense layers."""
 
@@ -75,8 +81,8 @@ class Trainer:
         check(options, rows)
         columns = [list(column) for column in zip(*rows, strict=True)]
         self.everyone = dist.new_group(backend=backend)
-        self.replicas = dist.new_subgroups_by_enumeration(columns, backend=backend)[0]
-        self.exchange = Exchange(dist.new_subgroups_by_enumeration(rows, backend=backend)[0], pooled)
+        self.replicas = own_group(columns, backend)
+        self.exchange = Exchange(own_group(rows, backend), pooled)
 
         dense = Dense(options.layers, options.width, options.experts, options.context).to(self.device)
         self.dense = nn.parallel.DistributedDataParallel(dense, process_group=self.everyone)
@@ -91,7 +97,7 @@ class Trainer:
 
     def average_expert_gradients(self) -> None:
         """An expert has the gradients of its whole row's tokens, so its replicas' sum covers every rank."""
-        gradients = [parameter.grad for parameter in self.experts.parameters()]
+        gradients = [parameter.grad for parameter in self.experts.parameters() if parameter.grad is not None]
         total = nn.utils.parameters_to_vector(gradients) / self.everyone.size()
         dist.all_reduce(total, group=self.replicas)
         nn.utils.vector_to_parameters(total, gradients)
@@ -105,4 +111,4 @@ class Trainer:
         self.optimizer.step()
         total = loss.detach().clone()
         dist.all_reduce(total, group=self.everyone)
-        return total.item() / self.everyone.size()
+        return float(total) / self.everyone.size()
