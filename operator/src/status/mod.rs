@@ -41,7 +41,11 @@ impl Situation<'_> {
 
     /// The coordinator sees a loss first, and the kubelet tells its cause a little later.
     fn first_failure(&self, recorded: Option<&String>) -> Option<String> {
-        let told = |pod: &PodFacts| Some(format!("pod {} {}", pod.name, pod.trouble.as_ref()?.text));
+        let told = |pod: &PodFacts| match &pod.trouble {
+            Some(trouble) => Some(format!("pod {} {}", pod.name, trouble.text)),
+            // A deleted pod may be gone before its exit code is seen.
+            None => (pod.life == Life::Terminating).then(|| format!("pod {} was deleted", pod.name)),
+        };
         let Some(failure) = &self.summary.first_failure else {
             let failed = self.members.ended.values().filter(|pod| pod.life == Life::Failed);
             return recorded.cloned().or_else(|| told(failed.min_by_key(|pod| pod.created)?));

@@ -50,6 +50,9 @@ if [ ! -e "$IMAGES/pause.tar" ]; then
 fi
 
 install -s -m 755 "$binaries"/{crossdock,crossdock-operator} "$work/build/out/"
+# The recovery tests' rank. The product's image does not have it.
+rm -f "$work/build/out/rejoin"
+[ ! -x "$binaries/examples/rejoin" ] || install -s -m 755 "$binaries/examples/rejoin" "$work/build/out/"
 b bud -q --pull-never --build-context "build=$work/build" -f "$REPO/Dockerfile" -t "$IMAGE" "$work/context" >/dev/null
 save "$IMAGE" crossdock
 b rmi --prune >/dev/null
