@@ -18,6 +18,25 @@ tests:
           - exp_labels: {severity: warning, namespace: ml, group: stuck}
             exp_annotations: {summary: Group ml/stuck has not formed for 15 minutes.}
 
+  - name: a group whose pods never start, unless a queue holds it
+    interval: 1m
+    input_series:
+      # Neither a new reason nor a new leader starts the wait again.
+      - {series: 'crossdock_operator_group_status{namespace="crossdock",pod="a",group_namespace="ml",group="stuck",phase="Pending",reason="Unschedulable"}', values: 1x7 stale}
+      - {series: 'crossdock_operator_group_status{namespace="crossdock",pod="b",group_namespace="ml",group="stuck",phase="Pending",reason="ContainerWaiting"}', values: _x8 1x12}
+      - {series: 'crossdock_operator_group_status{namespace="crossdock",pod="a",group_namespace="ml",group="queued",phase="Pending",reason="Suspended"}', values: 1x20}
+      - {series: 'crossdock_operator_group_status{namespace="crossdock",pod="a",group_namespace="ml",group="gated",phase="Pending",reason="SchedulingGated"}', values: 1x20}
+      - {series: 'crossdock_operator_group_status{namespace="crossdock",pod="a",group_namespace="ml",group="unused",phase="Pending",reason="WaitingForPods"}', values: 1x20}
+      - {series: 'crossdock_operator_group_status{namespace="crossdock",pod="a",group_namespace="ml",group="running",phase="Ready",reason="Formed"}', values: 1x20}
+      - {series: 'crossdock_operator_group_status{namespace="crossdock",pod="a",group_namespace="ml",group="over",phase="Failed",reason="Failed"}', values: 1x20}
+    alert_rule_test:
+      - {alertname: CrossdockGroupNotForming, eval_time: 14m}
+      - alertname: CrossdockGroupNotForming
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, group: stuck}
+            exp_annotations: {summary: Group ml/stuck has not formed for 15 minutes.}
+
   - name: a stall is judged by the group's own stallWarning
     interval: 1m
     input_series:
@@ -54,6 +73,28 @@ tests:
             exp_annotations: {summary: Group ml/crash lost rank 3.}
           - exp_labels: {severity: critical, namespace: ml, group: evicted}
             exp_annotations: {summary: Group ml/evicted lost a rank.}
+      - {alertname: CrossdockRankLost, eval_time: 10m}
+
+  - name: the operator tells once of a loss that no agent lived to show
+    interval: 1m
+    input_series:
+      - {series: 'crossdock_operator_group_status{namespace="crossdock",pod="a",group_namespace="ml",group="brief",phase="Degraded",reason="PeerLost"}', values: _ _ 1 stale}
+      - {series: 'crossdock_operator_group_status{namespace="crossdock",pod="a",group_namespace="ml",group="lasting",phase="Degraded",reason="PeerLost"}', values: _ _ 1x6 stale}
+      - {series: 'crossdock_operator_group_status{namespace="crossdock",pod="b",group_namespace="ml",group="lasting",phase="Degraded",reason="PeerLost"}', values: _x9 1x6}
+      - {series: 'crossdock_operator_group_status{namespace="crossdock",pod="a",group_namespace="ml",group="aborted",phase="Degraded",reason="Aborted"}', values: _ _ 1x12}
+      - {series: 'crossdock_operator_group_status{namespace="crossdock",pod="a",group_namespace="ml",group="crash",phase="Degraded",reason="PeerLost"}', values: _ _ 1 stale}
+      - {series: 'crossdock_rank_state{namespace="ml",group="crash",rank="3",state="died"}', values: 0 0 1 0x10}
+    alert_rule_test:
+      - {alertname: CrossdockRankLost, eval_time: 1m}
+      - alertname: CrossdockRankLost
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: ml, group: crash, rank: "3"}
+            exp_annotations: {summary: Group ml/crash lost rank 3.}
+          - exp_labels: {severity: critical, namespace: ml, group: brief}
+            exp_annotations: {summary: Group ml/brief lost a rank.}
+          - exp_labels: {severity: critical, namespace: ml, group: lasting}
+            exp_annotations: {summary: Group ml/lasting lost a rank.}
       - {alertname: CrossdockRankLost, eval_time: 10m}
 
   - name: the straggler waits least among those it exchanges with

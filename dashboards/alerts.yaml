@@ -3,7 +3,8 @@ groups:
 - name: crossdock
   rules:
   - alert: CrossdockGroupNotForming
-    expr: sum by (namespace, group) (crossdock_rank_state{state="joining"}) > 0
+    expr: sum by (namespace, group) (crossdock_rank_state{state="joining"}) > 0 or max by (namespace, group) (label_replace(crossdock_operator_group_status{phase=~"Pending|Forming",
+      reason!~"Suspended|SchedulingGated|WaitingForPods|WaitingForReplicas"}, "namespace", "$1", "group_namespace", "(.*)"))
     for: 15m
     labels:
       severity: warning
@@ -19,7 +20,10 @@ groups:
   - alert: CrossdockRankLost
     expr: max by (namespace, group, rank) (max_over_time(crossdock_rank_state{state="died"}[5m])) == 1 or on (namespace, group)
       max by (namespace, group) (increase(crossdock_collective_errors_total{kind="peer_lost"}[5m]) > 0 or (crossdock_collective_errors_total{kind="peer_lost"}
-      > 0 unless crossdock_collective_errors_total{kind="peer_lost"} offset 5m))
+      > 0 unless crossdock_collective_errors_total{kind="peer_lost"} offset 5m)) or on (namespace, group) (max by (namespace,
+      group) (label_replace(max_over_time(crossdock_operator_group_status{reason="PeerLost"}[5m]), "namespace", "$1", "group_namespace",
+      "(.*)")) unless max by (namespace, group) (label_replace(crossdock_operator_group_status{reason="PeerLost"} offset 5m,
+      "namespace", "$1", "group_namespace", "(.*)")))
     labels:
       severity: critical
     annotations:

@@ -7,6 +7,7 @@ LATE_SHARE = 0.2
 FULL_SHARE = 0.9
 
 ALL = Scope((), "5m")
+STATUS = "operator_group_status"
 WHERE = "{{ $labels.namespace }}/{{ $labels.group }}"
 PERCENT = "{{ $value | humanizePercentage }}"
 
@@ -21,11 +22,27 @@ def _alert(name: str, severity: str, expr: str, hold: str | None, summary: str) 
     }
 
 
+def _by_group(query: str) -> str:
+    """Gives the operator's series the labels that the agents' have, whichever replica led."""
+    return f'max by ({GROUP}) (label_replace({query}, "namespace", "$1", "group_namespace", "(.*)"))'
+
+
+def _not_forming() -> str:
+    # With no pod running there is no agent to tell. A queue may hold a group's pods back for days, or not
+    # have made them yet; and a LeaderWorkerSet's replicas alert for themselves.
+    patient = 'reason!~"Suspended|SchedulingGated|WaitingForPods|WaitingForReplicas"'
+    stuck = _by_group(ALL.series(STATUS, 'phase=~"Pending|Forming"', patient))
+    return f"sum by ({GROUP}) ({ALL.in_state('joining')}) > 0 or {stuck}"
+
+
 def _rank_lost() -> str:
     died = f"max by ({RANK}) (max_over_time({ALL.in_state('died')}[{ALL.window}])) == 1"
     # A pod that is gone takes its agent along, so only its peers' errors tell.
     missed = ALL.grew("collective_errors_total", 'kind="peer_lost"')
-    return f"{died} or on ({GROUP}) max by ({GROUP}) {missed}"
+    # If they too end before the next scrape, the operator tells. Only the onset counts: a status can last.
+    lost = ALL.series(STATUS, 'reason="PeerLost"')
+    lately, before = _by_group(f"max_over_time({lost}[{ALL.window}])"), _by_group(f"{lost} offset {ALL.window}")
+    return f"{died} or on ({GROUP}) max by ({GROUP}) {missed} or on ({GROUP}) ({lately} unless {before})"
 
 
 def rules() -> dict[str, object]:
@@ -34,7 +51,7 @@ def rules() -> dict[str, object]:
         _alert(
             "GroupNotForming",
             "warning",
-            f"sum by ({GROUP}) ({ALL.in_state('joining')}) > 0",
+            _not_forming(),
             "15m",
             f"Group {WHERE} has not formed for 15 minutes.",
         ),

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from kubectl import KUBECONFIG, until
+from kubectl import KUBECONFIG, leader, operator_metrics, operators, system, until
 from manifests import APART, IDLE, JOB_INDEX, NOWHERE, group, name_of, pod, pod_spec
 
 
@@ -52,6 +52,26 @@ def test_status_and_events_say_why_a_group_waits(ns):
     ns.patch("cg/g", {"spec": {"maxRestarts": 9}})
     until("the Job's new limit", lambda: ns.get("job", "g")["spec"]["backoffLimit"] == 9)
     assert ns.get("job", "g")["spec"]["suspend"]
+
+
+def test_the_operator_has_one_series_for_a_group_while_it_exists(ns):
+    def series():
+        return [name for name in operator_metrics() if ns.name in name]
+
+    def expected(reason):
+        labels = f'group="g",group_namespace="{ns.name}",phase="Pending",reason="{reason}"'
+        return [f"crossdock_operator_group_status{{{labels}}}"]
+
+    ns.apply(group(pods=pod_spec(IDLE, nodeSelector=NOWHERE)))
+    until("the group's series", lambda: series() == expected("Unschedulable"))
+    ns.patch("job/g", {"spec": {"suspend": True}})
+    until("the series to change", lambda: series() == expected("Suspended"))
+    (follower,) = set(map(name_of, operators())) - {leader()}
+    idle = system.metrics(follower, 9464)
+    assert not [name for name in idle if name.startswith("crossdock_operator_group")]
+    assert idle['crossdock_operator_admissions_total{result="admitted"}'] == 0
+    ns("delete", "cg", "g")
+    until("the series to go", lambda: not series())
 
 
 def test_status_says_why_the_job_cannot_be_made(ns):

@@ -14,6 +14,9 @@ DASHBOARDS = {path.stem: json.loads(path.read_text()) for path in sorted((ROOT /
 NEED_A_GPU = {"GPU copy bandwidth", "Device pools against their limit"}
 # Where the agent defines the label values that it shows only with other hardware or other calls.
 VALUE_SOURCES = ["core/src/kinds.rs", "memory/src/ledger/layout.rs", "memory/src/numa/place.rs"]
+# The same for the operator, whose phases and some of whose reasons are the names of variants.
+REASON_SOURCE = "operator/src/status/verdict.rs"
+VARIANT_SOURCES = ["crds/src/status.rs", "agent/core/src/error.rs"]
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,9 @@ def exported(prometheus):
 def unknown_words(expr, metrics):
     """The metrics, labels and label values in `expr` that no agent or operator exports."""
     defined = "".join((ROOT / "agent" / path).read_text() for path in VALUE_SOURCES)
+    defined += (ROOT / REASON_SOURCE).read_text()
+    for path in VARIANT_SOURCES:
+        defined += "".join(f'"{name}"' for name in re.findall(r"\n    ([A-Z]\w+),", (ROOT / path).read_text()))
     unknown, available = set(), set(re.findall(r', "(\w+)", "[^"]*", "\w*", "[^"]*"\)', expr))
     for name, matchers in re.findall(r"(crossdock_\w+)(?:\{(.*?)\})?", expr):
         if name not in metrics:

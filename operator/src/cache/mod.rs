@@ -9,7 +9,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use crossdock_crds::CommunicatorGroup;
 use crossdock_crds::names::KIND;
-use crossdock_crds::status::Phase;
 use kube::ResourceExt;
 use parking_lot::RwLock;
 use tokio::sync::Notify;
@@ -206,14 +205,9 @@ impl Cache {
         }
     }
 
-    pub fn count(&self, phase: Phase) -> usize {
+    pub fn groups(&self) -> Vec<Arc<CommunicatorGroup>> {
         let namespaces = self.namespaces.read();
-        let groups = namespaces.values().flat_map(|entry| entry.groups.values());
-        groups
-            .filter(|(group, _)| {
-                group.status.as_ref().map(|status| status.phase).unwrap_or_default() == phase
-            })
-            .count()
+        namespaces.values().flat_map(|entry| entry.groups.values()).map(|(group, _)| group.clone()).collect()
     }
 }
 
