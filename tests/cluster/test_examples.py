@@ -6,13 +6,17 @@ definition, and the functions here make the Jobs and pods that they would, with 
 
 import copy
 import json
+import re
 
 import pytest
-from kubectl import EXAMPLE_IMAGE, IMAGE, REPO, run, system, until
-from manifests import INDEX, name_of
+from kubectl import EXAMPLE_IMAGE, IMAGE, KUBECONFIG, REPO, run, system, until
+from manifests import INDEX, agent_of, name_of
 
 EXAMPLES = sorted((REPO / "examples").glob("**/*.yaml"))
 FOREIGN = {"JobSet": "jobset.x-k8s.io/v1alpha2", "LeaderWorkerSet": "leaderworkerset.x-k8s.io/v1"}
+DRA = "resource.k8s.io/v1"
+# What the scheduler misses in a cluster without the hardware.
+LACKING = {"gpus.yaml": "nvidia.com/gpu", "gpus-dra.yaml": "gpu.nvidia.com", "gpus-rdma.yaml": "rdma/hca"}
 
 
 @pytest.fixture(scope="module")
@@ -67,9 +71,25 @@ def pods_of(lws):
             yield pod
 
 
+def check_gpu_pods(ns, group, lacking):
+    until("both pods", lambda: len(ns.pods(group)) == 2)
+    for pod in ns.pods(group):
+        (main,), agent = pod["spec"]["containers"], agent_of(pod)
+        assert "/dev/shm" in [mount["mountPath"] for mount in main["volumeMounts"]]
+        assert {"name": "PET_NPROC_PER_NODE", "value": "8"} in main["env"]
+        assert agent["resources"] == {"requests": {"cpu": "10m", "memory": "32Mi"}}
+        assert agent["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+    if not KUBECONFIG:
+        why = rf"waiting for ranks 0-15: pod {group}-\S+ is unschedulable: .*{re.escape(lacking)}"
+        assert ns.says("Ready", why, group)["reason"] == "Unschedulable"
+
+
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
-def test_the_example_runs(path, ns, stand_ins):
+def test_the_example_runs(path, namespaces, stand_ins):
     text = path.read_text().replace(EXAMPLE_IMAGE, IMAGE)
+    if DRA in text and DRA not in run("kubectl", "api-versions").split():
+        pytest.skip(f"this cluster does not serve {DRA}")
+    ns = namespaces("privileged" if "IPC_LOCK" in text else "restricted")
     applied = json.loads(ns("apply", "-o", "json", "-f", "-", text=text))
     objects = {item["kind"]: item for item in applied.get("items", [applied])}
     group = name_of(objects["CommunicatorGroup"])
@@ -77,8 +97,10 @@ def test_the_example_runs(path, ns, stand_ins):
         if kind in objects and kind in stand_ins:
             ns.apply(*expand(objects[kind]))
 
-    if IMAGE not in text or "gpu" in text.lower():
-        # It needs the user's image or hardware, so it gets as far as pods with their agents.
+    if path.name in LACKING:
+        check_gpu_pods(ns, group, LACKING[path.name])
+    elif IMAGE not in text:
+        # It needs the user's image, so it gets as far as pods with their agents.
         assert until("its pods", lambda: ns.pods(group))[0]["spec"]["initContainers"]
     elif "LeaderWorkerSet" in objects:
         ns.reaches(group, phase="Ready", readyRanks=4)
