@@ -4,6 +4,7 @@ mod agent;
 mod bench;
 mod run;
 mod status;
+mod watch;
 
 use std::ffi::OsString;
 use std::io::Write;

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, Self, TypeVar
 
 from crossdock import _native
 from crossdock._arrays import ADAPTERS, received
-from crossdock._errors import Error, MismatchError
+from crossdock._errors import CancelledError, Error, MismatchError
 
 ArrayT = TypeVar("ArrayT")
 # A list, tuple, NumPy array or torch tensor of integers.
@@ -24,14 +24,14 @@ _CAPTURING = "the call was made during CUDA graph capture, which is not supporte
 
 # The whole group's communicator for each rank that this process holds, the latest last.
 _worlds: dict[tuple[int, int], Communicator] = {}
-# What ranks have handed over to themselves: the communicator's members, the rank, the step and the array.
-_handed: dict[str, tuple[list[int], int, int, Any]] = {}
+# What ranks have handed over to themselves: the communicator's id, the rank, the step and the array.
+_handed: dict[str, tuple[int, int, int, Any]] = {}
 _hand_overs = itertools.count()
 
 
-def _drop_handed(members: list[int] | None, rank: int, step: int | None) -> None:
+def _drop_handed(communicator: int | None, rank: int, step: int | None) -> None:
     for name, entry in list(_handed.items()):
-        if entry[1] == rank and (members is None or (entry[0], entry[2]) == (members, step)):
+        if entry[1] == rank and (communicator is None or (entry[0], entry[2]) == (communicator, step)):
             _handed.pop(name, None)
 
 
@@ -95,7 +95,7 @@ class Communicator:
 
     def __init__(self, native: _native.Communicator) -> None:
         self._native = native
-        self.rank, self.size, self.epoch, self.members = native.identity()
+        self.rank, self.size, self.epoch, self.members, self._id = native.identity()
 
     def __repr__(self) -> str:
         return f"Communicator(rank={self.rank}, size={self.size}, epoch={self.epoch})"
@@ -193,7 +193,7 @@ class Communicator:
             raise MismatchError(f"send: {cause}", [self.members[self.rank]]) from None
         if hand_over:
             source, origin = None, f"handed {next(_hand_overs)}"
-            _handed[origin] = (self.members, self.members[self.rank], step, x)
+            _handed[origin] = (self._id, self.members[self.rank], step, x)
         try:
             _native.send(native, source, origin, (dst, key, step))
         except BaseException:
@@ -213,12 +213,16 @@ class Communicator:
         array, origin = _native.recv(self._open(), (src, key, step), timeout, partial(received.place, device), cancel)
         if array is not None:
             return received.wrap(array, origin)
-        return _handed.pop(origin, [None])[-1] if src == self.rank else None
+        if not origin.startswith("handed "):
+            return None
+        if origin not in _handed:
+            raise CancelledError(f"recv of {key!r}: step {step} was cleaned up")
+        return _handed.pop(origin)[-1]
 
     def cleanup(self, step: int) -> None:
         """Frees the step's unreceived values from and to this rank, and cancels the receives that wait for them."""
         _native.cleanup(self._open(), step)
-        _drop_handed(self.members, self.members[self.rank], step)
+        _drop_handed(self._id, self.members[self.rank], step)
 
     def _open(self) -> _native.Communicator:
         if isinstance(self._native, _Closed):

@@ -70,9 +70,15 @@ impl Communicator {
 
 #[pymethods]
 impl Communicator {
-    /// Rank, size, epoch, and the members as numbered in the whole group.
-    fn identity(&self) -> (usize, usize, u64, Vec<u32>) {
-        (self.0.rank(), self.0.size(), self.0.epoch().0, self.0.members().iter().map(|rank| rank.0).collect())
+    /// Rank, size, epoch, the members as numbered in the whole group, and id.
+    fn identity(&self) -> (usize, usize, u64, Vec<u32>, u64) {
+        (
+            self.0.rank(),
+            self.0.size(),
+            self.0.epoch().0,
+            self.0.members().iter().map(|rank| rank.0).collect(),
+            self.0.id(),
+        )
     }
 
     /// Raises, on every rank, what Python found wrong with this rank's arguments.

@@ -157,3 +157,12 @@ def test_a_forked_child_gets_an_error_and_the_parent_is_unharmed():
     """
     result = crossdock_run("-n", 2, script=script)
     assert result.returncode == 0, result.stderr
+
+
+def test_rows_of_no_bytes_are_still_counted(shared):
+    @shared(2).run
+    def _(comm):
+        out = np.zeros((4 - comm.rank, 0))
+        raises(MismatchError, lambda: comm.all_to_all(np.zeros((4, 0)), out=out), "out holds 3 rows", ranks=[1])
+        raises(MismatchError, lambda: comm.all_to_all(np.zeros((2**62, 0), "u1"), [2**62, 0]), "too large", ranks=[0])
+        comm.barrier()

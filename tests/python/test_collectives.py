@@ -21,7 +21,7 @@ def test_reductions_agree_with_a_plain_reference(shared, path):
     def _(comm):
         rng = np.random.default_rng(1)
         for dtype in ["i1", "u1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "?"]:
-            for op in {"c8": ["sum", "avg"], "?": ["sum", "prod", "min", "max"]}.get(dtype, FOLDS):
+            for op in ["sum", "avg"] if dtype == "c8" else list(FOLDS)[: 4 if dtype in ("i1", "u1", "i2", "?") else 5]:
                 for shape in [(), (0, 3), (8, 5), (100_003, 2)]:
                     # Small whole numbers, so that every order of operations is exact.
                     inputs = rng.integers(0 if dtype in ("u1", "?") else -3, 4, (4, *shape)).astype(dtype)
@@ -90,6 +90,8 @@ def test_ranks_that_disagree_all_get_the_error(shared, path):
             (lambda: comm.all_reduce(large), lambda: comm.all_reduce(x), "shape [400000]"),
             (lambda: comm.all_reduce(x), lambda: comm.all_reduce(np.zeros(2, "M8[s]")), "not supported"),
             (lambda: comm.all_reduce(x), lambda: comm.all_reduce(x, out=large), "out is a"),
+            (lambda: comm.all_reduce(x), lambda: comm.all_reduce(np.ones(2, "u1"), "avg"), "avg is not supported"),
+            (lambda: comm.all_reduce(x[1:]), lambda: comm.all_reduce(x[1:], out=x[:3]), "overlaps"),
             (lambda: comm.all_reduce(x), lambda: comm.all_gather(x), "all_gather"),
             (lambda: comm.reduce_scatter(x), lambda: comm.reduce_scatter(x, [2, 0, 1, 1]), "splits [2, 0, 1, 1]"),
         ]:

@@ -7,8 +7,10 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import ROOT, command, crossdock_run, eventually, manifest, metric
 
@@ -131,3 +133,22 @@ def test_the_sample_sort_agrees_with_sort(tmp_path, ranks):
         (tmp_path / "in").write_bytes(text)
         sort = command("run", "-n", ranks, "--", sys.executable, ROOT / "examples/sample_sort.py", tmp_path / "in")
         assert subprocess.check_output(sort) == subprocess.check_output(["sort"], input=text, env={"LC_ALL": "C"})
+
+
+def test_bench_times_each_link_and_watch_names_the_rank_that_sleeps(fresh):
+    bench = command("bench", "--sizes", "64Ki", "--seconds", 0, "--links", "--json")
+    links = json.loads(crossdock_run("-n", 3, "--", *bench).stdout)["links"]
+    assert [(link["ranks"], link["transport"]) for link in links] == [([0, 1], "shm"), ([0, 2], "shm"), ([1, 2], "shm")]
+
+    def rank(comm):
+        while True:
+            time.sleep(0.2 * (comm.rank == 1))
+            comm.all_to_all(np.zeros(3000))
+
+    group = fresh(3)
+    environment = {**os.environ, "CROSSDOCK_SOCKET": group.run(lambda comm: os.environ["CROSSDOCK_SOCKET"])[0]}
+    group.start(rank)
+    with subprocess.Popen(command("status", "--watch"), env=environment, stdout=subprocess.PIPE, text=True) as watch:
+        eventually(lambda: "straggler: rank 1" in watch.stdout.readline())
+        assert "to 2" in watch.stdout.readline() + watch.stdout.readline()
+        watch.kill()

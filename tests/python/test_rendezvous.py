@@ -108,6 +108,7 @@ def test_a_rank_can_send_to_itself_and_hand_memory_over(shared):
         before = metric("copy_bytes_total")
         comm.send(x, 0, "k")
         comm.send(x, 0, "k", hand_over=True)
+        comm.select([0], "another").cleanup(0)
         copy, same = comm.recv(0, "k"), comm.recv(0, "k")
         assert same is x and not np.shares_memory(copy, x) and (copy == 1).all()
         assert metric("copy_bytes_total") - before == 10**6

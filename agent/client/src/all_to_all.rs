@@ -70,6 +70,16 @@ impl Communicator {
     }
 
     /// [`Self::all_to_all`] into the start of `out`.
+    ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs"));
+    /// # let _agent = start_agent(1);
+    /// # let comm = crossdock::init()?;
+    /// let mut out = [0u8; 4];
+    /// let rows = comm.all_to_all_into(&[7u8, 8][..], &mut out[..], Default::default())?;
+    /// assert_eq!((rows, out), (vec![2], [7, 8, 0, 0]));
+    /// # Ok::<(), crossdock::Error>(())
+    /// ```
     #[inline]
     pub fn all_to_all_into<'a>(
         &self,
@@ -87,7 +97,8 @@ impl Communicator {
         options: AllToAll<'_>,
     ) -> Result<Received> {
         let mut exchange = input.sending(options.splits.map_or(Sends::Equal, Sends::Splits));
-        (exchange.expect, exchange.out) = (options.recv_splits, out.map(|out| out.raw));
+        (exchange.expect, exchange.out, exchange.out_rows) =
+            (options.recv_splits, out.map(|out| out.raw), out.map(View::rows));
         if let (Some(out), 0) = (out, exchange.stream) {
             exchange.stream = out.stream;
         }

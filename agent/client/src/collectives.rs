@@ -53,12 +53,28 @@ impl Communicator {
             false => input.check_out(out),
         };
         self.channel.call(op, limits, |call| match out.map_or(Ok(()), check) {
-            Ok(()) => body(call, Exchange { out: out.map(|out| out.raw), ..input.sending(Sends::Nothing) }),
+            Ok(()) => body(
+                call,
+                Exchange {
+                    out: out.map(|out| out.raw),
+                    out_rows: out.filter(|_| !whole).map(View::rows),
+                    ..input.sending(Sends::Nothing)
+                },
+            ),
             Err(error) => Err(call.refuse(error)),
         })
     }
 
     /// Gives every rank `root`'s input. The others' inputs only say what to expect.
+    ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs"));
+    /// # let _agent = start_agent(1);
+    /// # let comm = crossdock::init()?;
+    /// let out = comm.broadcast(&[1.5f32][..], 0, crossdock::Out::Pool, None)?;
+    /// assert_eq!(out.unwrap().as_slice::<f32>()?, [1.5]);
+    /// # Ok::<(), crossdock::Error>(())
+    /// ```
     pub fn broadcast<'a>(
         &self,
         input: impl Into<View<'a>>,
@@ -76,6 +92,15 @@ impl Communicator {
     }
 
     /// Gives every rank all inputs, in source order, and the rows in each, which `recv_splits` may state.
+    ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs"));
+    /// # let _agent = start_agent(1);
+    /// # let comm = crossdock::init()?;
+    /// let (_, rows) = comm.all_gather(&[1u8, 2, 3][..], None, crossdock::Out::Pool, None)?;
+    /// assert_eq!(rows[comm.rank()], 3);
+    /// # Ok::<(), crossdock::Error>(())
+    /// ```
     pub fn all_gather<'a>(
         &self,
         input: impl Into<View<'a>>,
@@ -93,6 +118,17 @@ impl Communicator {
     }
 
     /// Reduces the inputs element by element. Every rank gets the same bits, in every run.
+    ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs"));
+    /// # let _agent = start_agent(1);
+    /// # let comm = crossdock::init()?;
+    /// let mut counts = [2i64, 5];
+    /// let (input, out) = crossdock::ViewMut::from(&mut counts[..]).in_place();
+    /// comm.all_reduce(input, crossdock::Reduction::Sum, out, None)?;
+    /// assert_eq!(counts[1], 5 * comm.size() as i64);
+    /// # Ok::<(), crossdock::Error>(())
+    /// ```
     pub fn all_reduce<'a>(
         &self,
         input: impl Into<View<'a>>,
@@ -110,6 +146,16 @@ impl Communicator {
     }
 
     /// Reduces the inputs and gives rank *j* its `splits[j]` rows of the result, or an equal share.
+    ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs"));
+    /// # let _agent = start_agent(1);
+    /// # let comm = crossdock::init()?;
+    /// use crossdock::{Out, Reduction};
+    /// let share = comm.reduce_scatter(&vec![4u32; comm.size()][..], None, Reduction::Max, Out::Pool, None)?;
+    /// assert_eq!(share.unwrap().as_slice::<u32>()?, [4]);
+    /// # Ok::<(), crossdock::Error>(())
+    /// ```
     pub fn reduce_scatter<'a>(
         &self,
         input: impl Into<View<'a>>,

@@ -71,6 +71,11 @@ impl Communicator {
         &self.channel.members
     }
 
+    /// Tells an epoch's communicators apart, and is the same on all members. The whole group's is zero.
+    pub fn id(&self) -> u64 {
+        self.channel.id.0
+    }
+
     /// Whether this came from `subgroup`, `split` or `select`.
     pub fn is_subgroup(&self) -> bool {
         self.channel.id != CommId(0)
@@ -113,6 +118,16 @@ impl Communicator {
     }
 
     /// A host array from the pool, with unspecified contents. Peers on the node read it in place.
+    ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs"));
+    /// # let _agent = start_agent(1);
+    /// # let comm = crossdock::init()?;
+    /// let mut tokens = comm.empty::<f32>(&[8, 4])?;
+    /// tokens.as_mut_slice()?.fill(1f32);
+    /// assert_eq!(comm.all_to_all(&tokens, None)?.0.shape(), [8, 4]);
+    /// # Ok::<(), crossdock::Error>(())
+    /// ```
     pub fn empty<T: crate::Element>(&self, shape: &[usize]) -> Result<Array> {
         self.empty_on(shape, T::DTYPE, Device::Cpu)
     }
@@ -172,6 +187,16 @@ impl Communicator {
 
     /// Waits for the group's next epoch and returns its communicator for the whole group. Arrays stay
     /// valid; subgroups do not.
+    ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs"));
+    /// # let _agent = start_agent(1);
+    /// # let comm = crossdock::init()?;
+    /// comm.abort("the loss is NaN")?;
+    /// assert_eq!(comm.barrier(None).unwrap_err().kind, crossdock::ErrorKind::Aborted);
+    /// assert_eq!(comm.rejoin(None)?.epoch(), crossdock::Epoch(2));
+    /// # Ok::<(), crossdock::Error>(())
+    /// ```
     pub fn rejoin<'a>(&self, limits: impl Into<Limits<'a>>) -> Result<Self> {
         self.channel.check_process()?;
         self.session.join(Some(self.epoch()), limits.into())

@@ -1,20 +1,17 @@
 //! Variable-split all-to-all for ranks that Crossdock has placed, in a pod or under `crossdock run`.
 //!
+//! The examples run as the one rank of a group of their own.
+//!
 //! ```
-//! fn rank() -> crossdock::Result<()> {
-//!     let comm = crossdock::init()?;
-//!     // Rank r sends r + 1 numbers to every rank.
-//!     let splits = vec![comm.rank() + 1; comm.size()];
-//!     let input = vec![comm.rank() as i32; splits.iter().sum()];
-//!     let (output, received) = comm.all_to_all(&input[..], Some(&splits))?;
-//!     assert_eq!(received[0], 1);
-//!     assert_eq!(output.as_slice::<i32>()?[0], 0);
-//!     Ok(())
-//! }
-//! // With no agent, `init` fails at once and says how to get one.
-//! if let Err(error) = rank() {
-//!     assert!(error.to_string().contains("crossdock run"));
-//! }
+//! # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs"));
+//! # let _agent = start_agent(1);
+//! let comm = crossdock::init()?;
+//! // Rank r sends r + 1 numbers to every rank.
+//! let splits = vec![comm.rank() + 1; comm.size()];
+//! let input = vec![comm.rank() as i32; splits.iter().sum()];
+//! let (output, received) = comm.all_to_all(&input[..], Some(&splits))?;
+//! assert_eq!((received[0], output.as_slice::<i32>()?[0]), (1, 0));
+//! # Ok::<(), crossdock::Error>(())
 //! ```
 #![warn(missing_docs)]
 

@@ -54,7 +54,6 @@ fn hello(uplink: &Uplink, rank: Rank, ledger: &Ledger, patience: &Patience<'_>) 
 
 impl Session {
     pub fn open(uplink: Closing, rank: Rank, spec: GroupSpec) -> Result<Arc<Self>> {
-        crossdock_proto::packet::raise_file_limit();
         let ledger =
             Ledger::create().map_err(|error| Error::other(format!("cannot make shared memory: {error}")))?;
         let host_limit = hello(&uplink, rank, &ledger, &Patience::brief(LOCAL_ANSWER))?;

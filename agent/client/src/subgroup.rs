@@ -40,6 +40,15 @@ impl Communicator {
 
     /// A communicator of `ranks`, in that order, which only they need ask for. The same ranks and `name`
     /// give the same communicator; different names give independent ones.
+    ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs"));
+    /// # let _agent = start_agent(1);
+    /// # let comm = crossdock::init()?;
+    /// let alone = comm.select(&[comm.rank() as i64], "")?;
+    /// assert_eq!((alone.rank(), alone.size()), (0, 1));
+    /// # Ok::<(), crossdock::Error>(())
+    /// ```
     pub fn select(&self, ranks: &[i64], name: &str) -> Result<Self> {
         let checked = check_members(ranks, &mut vec![false; self.size()]).map_err(Error::invalid);
         let members = self.in_whole_group(

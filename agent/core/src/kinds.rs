@@ -72,3 +72,6 @@ impl Departure {
         Error::new(ErrorKind::PeerLost, ranks.iter().copied(), format!("{} {self}", Ranks(ranks)))
     }
 }
+
+/// The one reason for a fallback that is counted but not warned of: most clusters are like that.
+pub const NO_RDMA_NIC: &str = "NoRdmaNic";

@@ -19,4 +19,4 @@ pub mod version;
 pub use dtype::DType;
 pub use error::{Error, ErrorKind, Result};
 pub use ids::{CommId, Epoch, NumaNode, Rank, Ranks};
-pub use kinds::{Departure, Direction, Op, Reduction, Transport};
+pub use kinds::{Departure, Direction, NO_RDMA_NIC, Op, Reduction, Transport};

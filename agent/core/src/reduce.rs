@@ -43,7 +43,10 @@ impl Scalar {
             "complex128" if linear => (Self::F64, 2),
             _ => (Self::Bool, 0),
         };
-        if parts == 0 || scalar.size() * parts != dtype.size() {
+        // Their sum would wrap before it was divided.
+        let wraps =
+            reduction == Reduction::Avg && matches!(scalar, Self::I8 | Self::U8 | Self::I16 | Self::U16);
+        if parts == 0 || wraps || scalar.size() * parts != dtype.size() {
             return Err(Error::invalid(format!("the reduction {reduction} is not supported for {dtype}")));
         }
         Ok(scalar)

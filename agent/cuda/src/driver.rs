@@ -92,8 +92,8 @@ impl Driver {
         // SAFETY: on success the driver stores a pointer to a static string.
         let known = unsafe { (self.cuGetErrorName)(code, &mut name) } == 0;
         // SAFETY: as above.
-        let name =
-            if known { unsafe { CStr::from_ptr(name) }.to_string_lossy() } else { code.to_string().into() };
+        let name = known.then(|| unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned());
+        let name = name.unwrap_or_else(|| code.to_string());
         let kind = if code == OUT_OF_MEMORY { ErrorKind::OutOfMemory } else { ErrorKind::Other };
         Err(Error::new(kind, [], format!("{function} failed with {name}")))
     }

@@ -82,11 +82,11 @@ async fn blocking<T: Send + 'static>(
         guard.0.clone(),
         seconds.map(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX)),
     );
-    let outcome = tokio::task::spawn_blocking(move || {
-        call(Limits { timeout, interrupted: Some(&|| token.is_cancelled()) })
-    })
-    .await;
-    outcome.map_err(|error| Status::internal(error.to_string()))?.map_err(refusal)
+    // Not tokio's blocking pool, which is bounded: receives that wait would hold up the sends they wait for.
+    let (done, outcome) = tokio::sync::oneshot::channel();
+    let run = move || drop(done.send(call(Limits { timeout, interrupted: Some(&|| token.is_cancelled()) })));
+    std::thread::Builder::new().name("crossdock-grpc".into()).spawn(run)?;
+    outcome.await.map_err(|error| Status::internal(error.to_string()))?.map_err(refusal)
 }
 
 /// Holds a rank for as long as its Join call lasts.

@@ -85,6 +85,10 @@ pub(crate) struct State {
     pub warnings: BTreeMap<String, v1::Warning>,
 }
 
+pub(crate) fn is_warning(fact: &v1::Fact) -> bool {
+    !fact.warning.is_empty() && fact.warning != crossdock_core::NO_RDMA_NIC
+}
+
 impl Slot {
     pub fn send(&self, id: u64, body: event::Body, fd: Option<OwnedFd>) {
         if let Some(tenant) = &self.tenant {
@@ -227,7 +231,7 @@ impl State {
 
     pub fn all_warnings(&self) -> impl Iterator<Item = v1::Warning> {
         let facts = self.ranks().flat_map(|(rank, slot)| slot.facts.values().map(move |fact| (rank, fact)));
-        let slow = facts.filter(|(_, fact)| !fact.warning.is_empty());
+        let slow = facts.filter(|(_, fact)| is_warning(fact));
         let slow = slow.map(|(rank, fact)| v1::Warning {
             reason: fact.warning.clone(),
             message: format!("rank {rank}, {}: {}", fact.name, fact.value),

@@ -18,6 +18,9 @@ use crate::Agent;
 use crate::fabric::Fabric;
 use crate::rdma::Nic;
 
+/// The CPU is ordered after no stream, not even the default one, which is zero.
+pub(crate) const NO_STREAM: usize = usize::MAX;
+
 /// Where a caller says that memory is, or wants it to be.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Device {
@@ -325,11 +328,11 @@ impl Memory {
 
     /// Host memory on `node`, or on the default node.
     pub fn allocate_host(&self, len: usize, node: Option<NumaNode>) -> Result<Block> {
-        self.host_pool(node)?.allocate(len, 0).or_else(|error| {
+        self.host_pool(node)?.allocate(len, NO_STREAM).or_else(|error| {
             // Another node's idle regions count against the same limit.
             let others: Vec<_> = self.hosts.iter().filter_map(|(_, pool)| pool.get()).collect();
             others.iter().for_each(|pool| pool.trim());
-            if others.len() > 1 { self.host_pool(node)?.allocate(len, 0) } else { Err(error) }
+            if others.len() > 1 { self.host_pool(node)?.allocate(len, NO_STREAM) } else { Err(error) }
         })
     }
 

@@ -1,6 +1,7 @@
 //! `crossdock bench`: times all-to-alls, and checks every byte outside the timed region.
 
 mod buffer;
+mod links;
 mod measure;
 mod pattern;
 mod report;
@@ -38,6 +39,10 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
     #[serde(skip)]
     delay: Option<f64>,
+    /// Also time each pair of ranks alone, at the largest size
+    #[arg(long)]
+    #[serde(skip)]
+    links: bool,
     /// Print one JSON object
     #[arg(long)]
     #[serde(skip)]
@@ -92,6 +97,10 @@ pub fn run(args: &Args) -> Result<()> {
         let bytes = args.sizes.iter().copied().min().unwrap_or(8);
         let subgroup = comm.subgroup()?;
         report.add_subgroups(&comm, bytes, &measure::measure(&subgroup, args, device, bytes, 0.0)?)?;
+    }
+    if args.links {
+        report.links =
+            links::Links::measure(&comm, args, device, args.sizes.iter().copied().max().unwrap_or(8))?;
     }
     if comm.rank() == 0 {
         crate::print(&if args.json { serde_json::to_string(&report)? } else { report.to_string() })?;

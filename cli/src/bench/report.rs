@@ -9,6 +9,7 @@ use crossdock_core::units::Bytes;
 use serde::Serialize;
 
 use super::Args;
+use super::links::Links;
 use super::measure::Measured;
 
 #[derive(Serialize)]
@@ -42,6 +43,7 @@ pub struct Report<'a> {
     results: Vec<SizeResult>,
     /// Each has the ranks of one row of `groupAssignments`, in its order.
     subgroups: Vec<SizeResult>,
+    pub links: Links,
     #[serde(skip)]
     shows_progress: bool,
 }
@@ -87,6 +89,7 @@ impl<'a> Report<'a> {
             args,
             results: Vec::new(),
             subgroups: Vec::new(),
+            links: Links::default(),
             shows_progress: comm.rank() == 0 && std::io::stderr().is_terminal(),
         }
     }
@@ -174,6 +177,6 @@ impl fmt::Display for Report<'_> {
             write!(f, "\n\nSubgroup {members:?} at {}:", Bytes(subgroup.bytes as u64))?;
             rank_table(f, &subgroup.ranks)?;
         }
-        Ok(())
+        self.links.fmt(f)
     }
 }

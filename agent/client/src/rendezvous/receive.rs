@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crossdock_core::rendezvous::Address;
 use crossdock_core::{DType, Error, ErrorKind, Op, Rank, Result};
-use crossdock_cuda::Gpu;
+use crossdock_cuda::{Gpu, Stream};
 use crossdock_engine::{Device, Limits, Mapped, Record};
 use crossdock_memory::fork::Private;
 use crossdock_memory::ledger::{LaneSlot, now};
@@ -46,6 +46,18 @@ pub struct Value {
 
 impl Communicator {
     /// Waits for the next value that `source` sends this rank under `key`.
+    ///
+    /// ```
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs"));
+    /// # let _agent = start_agent(1);
+    /// # let comm = crossdock::init()?;
+    /// let key = crossdock::Key { name: "activations", step: 7 };
+    /// comm.send(Some([1u16, 2][..].into()), 0, key)?;
+    /// let value = comm.recv(0, key, Default::default())?;
+    /// assert_eq!(value.array.unwrap().as_slice::<u16>()?, [1, 2]);
+    /// comm.cleanup(7)?;
+    /// # Ok::<(), crossdock::Error>(())
+    /// ```
     pub fn recv(&self, source: usize, key: Key<'_>, options: Receive<'_>) -> Result<Value> {
         let (address, membership) = (self.address(source, false, key)?, &self.channel.membership);
         let (lane, started, cleaned) =
@@ -184,6 +196,15 @@ impl Communicator {
             Some(place) => place(value.sent_from_gpu)?,
             None => if value.sent_from_gpu { Device::Cuda(own_gpu()) } else { Device::Cpu }.into(),
         };
+        // SAFETY: whoever made the placement vouched for the stream.
+        let stream = unsafe {
+            self.channel.memory.stream_for(place.device.kind(), place.device.kind(), place.stream)?
+        };
+        // The copy will follow the caller's stream, and must not wait for it without a deadline.
+        while !stream.map_or(Ok(true), Stream::is_idle)? {
+            (fetch.check)()?;
+            std::thread::sleep(Duration::from_micros(50));
+        }
         if len > 0 && fetch.source == fetch.membership.rank {
             return self.take_own(value, dtype, &shape, place);
         }

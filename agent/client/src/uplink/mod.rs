@@ -27,6 +27,10 @@ use crate::rendezvous::Outbox;
 /// A stopped agent lets the socket fill, and must not hold a call for ever.
 const SEND_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// Linux releases a dead process's files from the highest number down, and a GPU's take hundreds of
+/// milliseconds. From above them, this socket tells the agent of a death at once.
+const HIGH_DESCRIPTOR: i32 = 4000;
+
 pub(crate) type Answer = (event::Body, Option<OwnedFd>);
 
 #[derive(Default)]
@@ -86,6 +90,7 @@ pub(crate) fn unexpected() -> Error {
 
 impl Uplink {
     pub fn connect(path: PathBuf) -> Result<Arc<Self>> {
+        packet::raise_file_limit();
         let uplink = Arc::new(Self { path, state: Mutex::default(), answered: Condvar::new() });
         uplink.reconnect().map(|()| uplink)
     }
@@ -100,6 +105,7 @@ impl Uplink {
                 net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
             sockopt::set_socket_timeout(&socket, sockopt::Timeout::Send, Some(SEND_TIMEOUT))?;
             net::connect(&socket, &SocketAddrUnix::new(packet::rank_socket(&self.path))?)?;
+            let socket = rustix::io::fcntl_dupfd_cloexec(&socket, HIGH_DESCRIPTOR).unwrap_or(socket);
             let (socket, uplink, mut state) =
                 (Arc::new(Private::new(socket)), self.clone(), self.state.lock());
             let read = socket.clone();

@@ -95,7 +95,7 @@ impl Client {
 
     pub(super) fn note(&self, rank: Rank, fact: v1::Fact) {
         self.agent.write(|state| {
-            if !fact.warning.is_empty() {
+            if crate::state::is_warning(&fact) {
                 let group = state.seat.as_ref().map(|seat| &seat.group);
                 tracing::warn!(
                     group,

@@ -41,10 +41,9 @@ fn fold_as<S: Copy, V: Number>(
     let mut tile = [V::default(); TILE];
     for start in (0..count).step_by(TILE) {
         let sums = &mut tile[..TILE.min(count - start)];
-        // SAFETY: the index is inside `from`, which the caller of `fold` vouches for.
-        let block = |block: usize| {
-            (start..).map(move |index| unsafe { from.add(block * count + index).read_unaligned() }).map(&load)
-        };
+        // SAFETY: only indexes inside `from` are asked for, and the caller of `fold` vouches for that.
+        let read = |index: usize| load(unsafe { from.add(index).read_unaligned() });
+        let block = |block: usize| (block * count + start..).map(read);
         sums.iter_mut().zip(block(0)).for_each(|(sum, first)| *sum = first);
         for next in (1..blocks).map(block) {
             let pairs = sums.iter_mut().zip(next);

@@ -177,7 +177,7 @@ impl Call<'_> {
                     ..first
                 };
                 if let Err(stop) = self.exchange(&second) {
-                    self.held.extend(block);
+                    self.held.extend(block.into_iter().chain(own.block));
                     return Err(stop);
                 }
             }
@@ -193,6 +193,10 @@ impl Call<'_> {
                 return Err(Error::invalid(format!("out has {} bytes, but the result has {bytes}", out.len)));
             }
             let buffer = memory.locate(out, &self.channel.lane)?;
+            let input = Span { address: array.input.address, len: array.input.len, kind };
+            if buffer.span.overlaps(input) && (out.address, out.len) != (input.address, input.len) {
+                return Err(Error::invalid("out overlaps a part of the input"));
+            }
             if buffer.span.kind.gpu() != kind.gpu() {
                 return Err(Error::invalid("a reduction's out must be on the same device as its input"));
             }

@@ -55,6 +55,7 @@ impl Call<'_> {
         if self.peers.iter().any(|peer| peer.share.may_write()) {
             self.exposed.push(scratch.window_buffer.clone().unwrap_or_else(|| output.clone()));
         }
+        let exports = &self.channel.membership.exports;
         self.round(Round::Answer, |index, peer, stamp| {
             let (send, receive, outgoing, incoming) =
                 (peer.share.send, peer.share.receive, peer.share.outgoing, peer.share.incoming);
@@ -71,7 +72,7 @@ impl Call<'_> {
             };
             let mut place = |part: Option<(&Buffer, Span)>| match (part, peer.shm()) {
                 (Some((buffer, span)), Some(link)) => {
-                    link.export(buffer.region.as_ref()).map(|()| buffer.place_of(span))
+                    link.export(buffer.region.as_ref(), exports).map(|()| buffer.place_of(span))
                 }
                 _ => Ok(Default::default()),
             };

@@ -58,6 +58,8 @@ pub struct Exchange<'a> {
     pub expect: Option<&'a [usize]>,
     /// Absent, the output comes from the pool of the input's device.
     pub out: Option<Raw>,
+    /// The rows in `out`, which its size does not tell where a row has no bytes.
+    pub out_rows: Option<usize>,
     /// The CUDA stream whose work the exchange follows.
     pub stream: usize,
     /// Anything else on which ranks must agree, such as a root: its digest, and its wording.
@@ -75,6 +77,7 @@ impl Exchange<'static> {
         sends: Sends::Nothing,
         expect: None,
         out: None,
+        out_rows: None,
         stream: 0,
         terms: None,
         native: Native::None,

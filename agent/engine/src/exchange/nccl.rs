@@ -127,9 +127,9 @@ impl Call<'_> {
         exchange: &Exchange<'_>,
     ) -> Result<bool, Stop> {
         // NCCL's collectives need all ranks to pass registered buffers, or none; its send and recv do not.
-        let mixed = [flag::SENDS_POOLED | flag::SENDS_PLAIN, flag::RECEIVES_POOLED | flag::RECEIVES_PLAIN]
-            .iter()
-            .any(|&both| tally.any & both == both);
+        let some_of_each = |both: u32| tally.any & both == both;
+        let mixed = some_of_each(flag::SENDS_POOLED | flag::SENDS_PLAIN)
+            || some_of_each(flag::RECEIVES_POOLED | flag::RECEIVES_PLAIN);
         let native = if mixed || self.channel.membership.spec.memory.debug.checksum {
             Native::None
         } else {
@@ -173,7 +173,7 @@ impl Call<'_> {
         self.peers
             .iter_mut()
             .for_each(|peer| (peer.share.outgoing, peer.share.incoming) = (Path::Nccl, Path::Nccl));
-        if self.peers.iter().all(|peer| peer.share.header.largest == 0) {
+        if self.peers.iter().all(|peer| peer.share.header.largest == 0) || plan.row_bytes == 0 {
             return Ok(reduces);
         }
         let link = self.nccl_link(stream.gpu)?;

@@ -7,6 +7,7 @@ use crossdock_core::{Error, Op, Result, splits};
 use crossdock_memory::{Block, Kind, Span};
 
 use super::{Exchange, Native, Path, Sends, Share};
+use crate::memory::NO_STREAM;
 use crate::{Buffer, Call};
 
 pub(super) struct Plan {
@@ -18,6 +19,7 @@ pub(super) struct Plan {
     /// Or the pool's, which may be larger than needed until the headers are in.
     pub block: Option<Block>,
     pub out_kind: Kind,
+    out_rows: Option<usize>,
 }
 
 impl Plan {
@@ -39,7 +41,7 @@ impl Plan {
     }
 
     fn too_small(&self, rows: usize) -> Option<Error> {
-        let holds = self.given.as_ref()?.span.len.checked_div(self.row_bytes)?;
+        let holds = self.given.as_ref()?.span.len.checked_div(self.row_bytes).or(self.out_rows)?;
         (rows > holds)
             .then(|| Error::invalid(format!("out holds {holds} rows, but {rows} are to be received")))
     }
@@ -69,7 +71,8 @@ impl Call<'_> {
         signature ^= exchange.terms.map_or(0, |(digest, _)| mix(1, digest));
         let out_kind = given.as_ref().map_or(exchange.input.device.kind(), |out| out.span.kind);
         let header = Header { signature, flags: flag::ALL_INLINE, ..Header::default() };
-        let mut plan = Plan { header, row_bytes, input, given, block: None, out_kind };
+        let mut plan =
+            Plan { header, row_bytes, input, given, block: None, out_kind, out_rows: exchange.out_rows };
         self.share_out(&mut plan, exchange.sends, *rows)?;
         if plan.input.span.kind.gpu().or(out_kind.gpu()).is_some() {
             self.plan_gpu(&mut plan, exchange.stream)?;
@@ -161,10 +164,16 @@ impl Call<'_> {
             return Ok(if self.allocate_output(plan, bytes).is_ok() { Header::ENOUGH } else { 0 });
         }
         if plan.row_bytes == 0 {
+            // Rows without bytes always fit, but there can be too many to count, or for `out`'s shape.
+            if plan.out_rows.is_some() || self.peers.iter().any(|peer| peer.share.send_rows >= 1 << 50) {
+                plan.header.largest = 1;
+                return Ok(0);
+            }
             return Ok(Header::ENOUGH);
         }
         if plan.given.is_none() && plan.header.has(flag::ALL_INLINE) && plan.out_kind.gpu().is_none() {
-            plan.block = self.channel.memory.host_pool(None)?.allocate_warm(self.channel.inline_room, 0);
+            plan.block =
+                self.channel.memory.host_pool(None)?.allocate_warm(self.channel.inline_room, NO_STREAM);
         }
         let room = plan.given.as_ref().map(|out| out.span).or(plan.block.as_ref().map(Block::span));
         Ok(room.map_or(0, |room| room.len.min(Header::ENOUGH as usize - 1) as u32))

@@ -12,7 +12,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crossdock_core::units::Bytes;
-use crossdock_core::{Error, Result};
+use crossdock_core::{Error, NO_RDMA_NIC, Result};
 use crossdock_memory::{Home, Observer, Region};
 use parking_lot::Mutex;
 pub(crate) use queue_pair::{DEPTH, QueuePair};
@@ -24,6 +24,8 @@ use crate::Agent;
 /// The first port. NICs of the last ten years show each of theirs as a device.
 const PORT: u8 = 1;
 
+const NO_NIC: &str = "there is no RDMA NIC";
+
 static OPEN: AtomicUsize = AtomicUsize::new(0);
 
 /// How many verbs devices Crossdock itself has open.
@@ -32,7 +34,8 @@ pub(crate) fn open_devices() -> usize {
 }
 
 pub(crate) fn fall_back(agent: &dyn Agent, cause: &str) {
-    agent.note("rdma", &format!("TCP is used instead: {cause}"), "RdmaUnavailable");
+    let reason = if cause == NO_NIC { NO_RDMA_NIC } else { "RdmaUnavailable" };
+    agent.note("rdma", &format!("TCP is used instead: {cause}"), reason);
 }
 
 /// The cause of a verbs call's failure, with the limit that is most often behind it.
@@ -64,7 +67,7 @@ unsafe impl Sync for Nic {}
 impl Nic {
     /// Opens the first of `names` whose port is up.
     pub fn open(names: &[&str], required: bool, agent: &Arc<dyn Agent>) -> Result<Arc<Self>, String> {
-        let mut cause = "there is no RDMA NIC".to_owned();
+        let mut cause = NO_NIC.to_owned();
         for name in names {
             match Self::open_one(verbs::get()?, name, required, agent.clone()) {
                 Ok(nic) => return Ok(Arc::new(nic)),
