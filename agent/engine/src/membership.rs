@@ -15,6 +15,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::Channel;
 use crate::imports::Imports;
+use crate::link::Exports;
 
 /// How long a failed call waits to hear the group's first cause before it raises its own.
 const VERDICT_PATIENCE: Duration = Duration::from_millis(1500);
@@ -47,6 +48,7 @@ pub struct Membership {
     near_pods: Vec<u32>,
     pub(crate) agent: Arc<dyn Agent>,
     pub(crate) imports: Imports,
+    pub(crate) exports: Exports,
     /// Set when more ranks share this node than this one has CPUs.
     pub(crate) crowded: bool,
     ended: AtomicBool,
@@ -73,6 +75,7 @@ impl Membership {
             near_pods,
             agent,
             imports: Imports::default(),
+            exports: Exports::default(),
             ended: AtomicBool::new(false),
             state: Mutex::default(),
             changed: Condvar::new(),

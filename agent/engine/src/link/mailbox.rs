@@ -10,32 +10,16 @@
 #![allow(unsafe_code)]
 
 use std::os::fd::AsFd;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crossdock_core::Result;
 use crossdock_core::frame::Words;
 use crossdock_memory::{Mapping, Span};
 
+use super::ordering::{Control, Head, SLOTS, Side};
 use super::{Frame, inline_limit, malformed};
 
-const SLOTS: u32 = 4;
 const FRAME: usize = 64;
-
-/// Two cache lines, because CPUs fetch them in pairs.
-#[repr(C, align(128))]
-pub(super) struct Line(pub AtomicU64, pub AtomicU64);
-
-#[repr(C)]
-pub(super) struct Control {
-    /// Set while the half's writer sleeps; the peer clears it and rings. Then the CPU it last posted from, plus one.
-    pub asleep: Line,
-    /// Whether the writer has given up its call, and how many notices it has sent.
-    pub news: Line,
-    /// Stream bytes written to this half, and read from the other.
-    pub written: Line,
-    pub read: Line,
-}
+const _: () = assert!(size_of::<Head>() == FRAME && size_of::<Control>() == 4 * 128);
 
 #[derive(Clone, Copy)]
 pub(super) struct Layout {
@@ -89,19 +73,13 @@ impl Mailbox {
     }
 
     #[inline]
-    pub fn ours(&self) -> &Control {
+    pub fn side(&self) -> Side<'_> {
         // SAFETY: a half is page-aligned, starts with a `Control` of atomics, and lives as long as `self`.
-        unsafe { &*self.ours.pointer().cast() }
+        unsafe { Side { ours: &*self.ours.pointer().cast(), theirs: &*self.theirs.pointer().cast() } }
     }
 
     #[inline]
-    pub fn theirs(&self) -> &Control {
-        // SAFETY: as in `ours`.
-        unsafe { &*self.theirs.pointer().cast() }
-    }
-
-    #[inline]
-    fn slot(&self, half: Span, number: u32) -> (&[AtomicU64; 8], Span) {
+    fn slot(&self, half: Span, number: u32) -> (&Head, Span) {
         let slot = half
             .part(size_of::<Control>() + (number % SLOTS) as usize * self.layout.slot(), self.layout.slot());
         // SAFETY: the slot is aligned and inside the mapping, and its first line is used only as atomics.
@@ -116,52 +94,32 @@ impl Mailbox {
 
     #[inline]
     pub fn post(&mut self, words: &Words, payload: usize) {
-        let ([mark, rest @ ..], _) = self.slot(self.ours, self.posted);
-        rest.iter().zip(words).for_each(|(slot, &word)| slot.store(word, Relaxed));
-        // Release: the words and the payload, before the mark that `receive` acquires.
-        mark.store(u64::from(self.posted) << 32 | payload as u64, Release);
+        self.slot(self.ours, self.posted).0.publish(self.posted, words, payload);
         self.posted = self.posted.wrapping_add(1);
     }
 
     #[inline]
     pub fn receive(&mut self) -> Result<Option<Frame>> {
-        let ([mark, rest @ ..], room) = self.slot(self.theirs, self.received);
-        let mark = mark.load(Acquire);
-        if (mark >> 32) as u32 != self.received {
-            return Ok(None);
-        }
-        let payload =
-            room.get(0, mark as u32 as usize).ok_or_else(|| malformed("a frame larger than its slot"))?;
-        let frame = Frame { words: rest.each_ref().map(|word| word.load(Relaxed)), payload };
+        let (head, room) = self.slot(self.theirs, self.received);
+        let Some((words, len)) = head.receive(self.received) else { return Ok(None) };
+        let payload = room.get(0, len).ok_or_else(|| malformed("a frame larger than its slot"))?;
         self.received = self.received.wrapping_add(1);
-        Ok(Some(frame))
+        Ok(Some(Frame { words, payload }))
     }
 
     /// At most a quarter of the ring, so that the two sides work at once.
-    fn ring_part(&self, half: Span, position: u64, len: usize) -> Span {
+    fn ring_part(&self, half: Span, (offset, len): (usize, usize)) -> Span {
         let ring = self.layout.ring;
-        half.part(half.len - ring, ring).part(position as usize % ring, len.min(ring / 4))
+        half.part(half.len - ring, ring).part(offset, len.min(ring / 4))
     }
 
     /// Free space in the outgoing ring.
     pub fn writable(&self) -> Span {
-        let written = self.ours().written.0.load(Relaxed);
-        // Acquire: the peer's reads, before this side overwrites them.
-        let unread = written.wrapping_sub(self.theirs().read.0.load(Acquire));
-        self.ring_part(self.ours, written, self.layout.ring.saturating_sub(unread as usize))
+        self.ring_part(self.ours, self.side().writable(self.layout.ring))
     }
 
     /// Unread bytes in the incoming ring.
     pub fn readable(&self) -> Span {
-        let read = self.ours().read.0.load(Relaxed);
-        // Acquire: the bytes that the peer's count covers.
-        self.ring_part(self.theirs, read, self.theirs().written.0.load(Acquire).wrapping_sub(read) as usize)
-    }
-}
-
-impl Line {
-    /// Adds to a count that only this side writes, releasing the bytes that it covers.
-    pub fn advance(&self, bytes: usize) {
-        self.0.store(self.0.load(Relaxed).wrapping_add(bytes as u64), Release);
+        self.ring_part(self.theirs, self.side().readable(self.layout.ring))
     }
 }

@@ -1,7 +1,11 @@
 //! What joins two ranks of one communicator: frames in order, and between frames a stream of bytes.
 //! Nothing here blocks.
 
+mod exports;
+#[cfg(test)]
+mod fuzz;
 mod mailbox;
+mod ordering;
 mod shm;
 mod tcp;
 
@@ -12,6 +16,7 @@ use crossdock_core::verdict::MAX_STATEMENT;
 use crossdock_core::{Error, Result};
 use crossdock_memory::Span;
 use crossdock_memory::fork::Private;
+pub(crate) use exports::Exports;
 use rustix::event::PollFlags;
 pub(crate) use shm::ShmLink;
 pub(crate) use tcp::TcpLink;

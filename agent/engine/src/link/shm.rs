@@ -4,8 +4,6 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::fence;
 use std::sync::{Arc, Weak};
 
 use crossdock_core::frame::Words;
@@ -16,18 +14,16 @@ use crossdock_proto::packet;
 use rustix::thread::sched_getcpu;
 
 use super::mailbox::{Layout, Mailbox};
-use super::{Frame, malformed};
+use super::{Exports, Frame, malformed};
 use crate::copy::Copier;
 use crate::imports::Imports;
 
 /// A notice is three words: one of these, a region's id and its length.
-const WAKE: u64 = 0;
-const MAILBOX: u64 = 1;
-const HOST_REGION: u64 = 2;
-const DEVICE_REGION: u64 = 3;
-const FORGET: u64 = 4;
-/// Keeps a burst of notices well within the socket's buffer.
-const FORGETS_PER_CALL: usize = 32;
+pub(super) const WAKE: u64 = 0;
+pub(super) const MAILBOX: u64 = 1;
+pub(super) const HOST_REGION: u64 = 2;
+pub(super) const DEVICE_REGION: u64 = 3;
+pub(super) const FORGET: u64 = 4;
 
 pub(crate) struct ShmLink {
     pub(super) socket: Private,
@@ -40,7 +36,8 @@ pub(crate) struct ShmLink {
     unrung: bool,
     asleep: bool,
     notices_read: u64,
-    exported: Vec<(u64, Weak<Region>)>,
+    /// Each link offers a region anew, since the peer may not yet have read another's offer.
+    offered: Vec<Weak<Region>>,
 }
 
 fn failed(error: io::Error) -> Error {
@@ -59,7 +56,7 @@ impl ShmLink {
             unrung: false,
             asleep: false,
             notices_read: 0,
-            exported: Vec::new(),
+            offered: Vec::new(),
         };
         if lower {
             let fd = sealed_memfd("crossdock-mailbox", layout.len()).map_err(failed)?;
@@ -82,7 +79,7 @@ impl ShmLink {
             result => drop(result.map_err(failed)?),
         }
         if let Some(mailbox) = &self.mailbox {
-            mailbox.ours().news.1.fetch_add(1, Release);
+            mailbox.side().count_notice();
         }
         Ok(())
     }
@@ -121,23 +118,24 @@ impl ShmLink {
 
     /// Reads the socket only if the peer has sent a notice, so that a steady call makes no system call.
     pub fn catch_up(&mut self, imports: &Imports) -> Result<()> {
-        let sent = self.mailbox.as_ref().map_or(0, |mailbox| mailbox.theirs().news.1.load(Acquire));
+        let sent = self.mailbox.as_ref().map_or(0, |mailbox| mailbox.side().notices());
         if sent > self.notices_read { self.drain(imports) } else { Ok(()) }
     }
 
     /// Lets the peer map `region`, and tells it of regions that have ended.
-    pub fn export(&mut self, region: Option<&Arc<Region>>) -> Result<()> {
+    pub fn export(&mut self, region: Option<&Arc<Region>>, exports: &Exports) -> Result<()> {
         let Some((region, fd)) = region.and_then(|region| Some((region, region.fd()?))) else {
             return Ok(());
         };
-        let has_ended = |(_, region): &mut (u64, Weak<Region>)| region.strong_count() == 0;
-        for (id, _) in self.exported.extract_if(.., has_ended).take(FORGETS_PER_CALL).collect::<Vec<_>>() {
+        for id in exports.take_ended(self.peer) {
             self.notify([FORGET, id, 0], None)?;
         }
-        if !self.exported.iter().any(|(id, _)| *id == region.id()) {
+        if !self.offered.iter().any(|offered| offered.as_ptr() == Arc::as_ptr(region)) {
             let kind = if region.span().kind.gpu().is_some() { DEVICE_REGION } else { HOST_REGION };
             self.notify([kind, region.id(), region.span().len as u64], Some(fd))?;
-            self.exported.push((region.id(), Arc::downgrade(region)));
+            exports.add(self.peer, region);
+            self.offered.retain(|offered| offered.strong_count() > 0);
+            self.offered.push(Arc::downgrade(region));
         }
         Ok(())
     }
@@ -153,10 +151,7 @@ impl ShmLink {
         // SAFETY: the caller vouches for the payload, and the peer is done with the slot.
         unsafe { copier.copy(mailbox.next_payload(), payload)? };
         mailbox.post(words, payload.len);
-        let (cpu, shown) = (sched_getcpu() as u64 + 1, &mailbox.ours().asleep.1);
-        if shown.load(Relaxed) != cpu {
-            shown.store(cpu, Relaxed);
-        }
+        mailbox.side().show_cpu(sched_getcpu());
         self.unrung = true;
         Ok(())
     }
@@ -164,37 +159,31 @@ impl ShmLink {
     /// Wakes the peer if it sleeps.
     #[inline]
     pub(super) fn flush(&mut self) -> bool {
-        if let (true, Some(mailbox)) = (std::mem::take(&mut self.unrung), &self.mailbox) {
-            // Pairs with the fence in `fall_asleep`: either the peer sees what was published, or this sees it asleep.
-            fence(SeqCst);
-            let asleep = &mailbox.theirs().asleep.0;
-            if asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0 {
-                // A full socket wakes the peer as well, and a closed one is noticed by the next wait.
-                let _ = packet::send(&self.socket, bytemuck::bytes_of(&[WAKE, 0, 0]), None);
-            }
+        if std::mem::take(&mut self.unrung)
+            && self.mailbox.as_ref().is_some_and(|mailbox| mailbox.side().must_ring())
+        {
+            // A full socket wakes the peer as well, and a closed one is noticed by the next wait.
+            let _ = packet::send(&self.socket, bytemuck::bytes_of(&[WAKE, 0, 0]), None);
         }
         true
     }
 
     /// Whether the peer last ran on this CPU, so that spinning only keeps it from running.
     pub fn shares_cpu(&self) -> bool {
-        self.mailbox
-            .as_ref()
-            .is_some_and(|mailbox| mailbox.theirs().asleep.1.load(Relaxed) == sched_getcpu() as u64 + 1)
+        self.mailbox.as_ref().is_some_and(|mailbox| mailbox.side().peer_ran_on(sched_getcpu()))
     }
 
     /// Asks the peer to ring. Look once more before sleeping.
     pub fn fall_asleep(&mut self) {
         if let Some(mailbox) = &self.mailbox {
             self.asleep = true;
-            mailbox.ours().asleep.0.store(1, Relaxed);
-            fence(SeqCst);
+            mailbox.side().fall_asleep();
         }
     }
 
     /// Undoes [`Self::fall_asleep`], and takes the ring off the socket if one came.
     pub fn wake_up(&mut self, imports: &Imports) -> Result<()> {
-        let rung = std::mem::take(&mut self.asleep) && self.mailbox()?.ours().asleep.0.swap(0, Relaxed) == 0;
+        let rung = std::mem::take(&mut self.asleep) && self.mailbox()?.side().wake_up();
         if rung { self.drain(imports) } else { Ok(()) }
     }
 
@@ -209,7 +198,7 @@ impl ShmLink {
         if room.len > 0 {
             // SAFETY: the caller vouches for the bytes, and the peer has read this part of the ring.
             unsafe { copier.copy(room, bytes)? };
-            mailbox.ours().written.advance(room.len);
+            mailbox.side().count_written(room.len);
             self.unrung = true;
             self.flush();
         }
@@ -222,7 +211,7 @@ impl ShmLink {
         if unread.len > 0 {
             // SAFETY: the caller vouches for the bytes, and the peer has written this part of the ring.
             unsafe { copier.copy(bytes, unread)? };
-            mailbox.ours().read.advance(unread.len);
+            mailbox.side().count_read(unread.len);
             self.unrung = true;
             self.flush();
         }
@@ -232,16 +221,12 @@ impl ShmLink {
     /// Tells the peer that this side's input may change from now on.
     pub fn give_up(&self) {
         if let Some(mailbox) = &self.mailbox {
-            mailbox.ours().news.0.store(1, SeqCst);
-            // Before whatever the caller then writes to its input.
-            fence(SeqCst);
+            mailbox.side().give_up();
         }
     }
 
     /// Ask after reading the peer's input: if it has given up, what was read cannot be trusted.
     pub fn peer_gave_up(&self) -> bool {
-        // After the reads of the input.
-        fence(SeqCst);
-        self.mailbox.as_ref().is_some_and(|mailbox| mailbox.theirs().news.0.load(SeqCst) != 0)
+        self.mailbox.as_ref().is_some_and(|mailbox| mailbox.side().peer_gave_up())
     }
 }
