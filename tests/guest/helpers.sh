@@ -23,5 +23,3 @@ says() {
 }
 
 never_says() { if grep -E -- "$1" output; then fail "no line should match: $1"; fi; }
-
-eventually() { until "$@" >/dev/null 2>&1; do sleep 0.2; done; }
