@@ -148,6 +148,7 @@ tests:
     interval: 1m
     input_series:
       - {series: 'crossdock_fallback{namespace="ml",group="g",rank="0",reason="NotPinned"}', values: 1x6}
+      - {series: 'crossdock_fallback{namespace="ml",group="g",rank="0",reason="NoRdmaNic"}', values: 1x6}
       - {series: 'crossdock_fallback{namespace="ml",group="g",rank="1",reason="NotPinned"}', values: 1x6}
       - {series: 'crossdock_fallback{namespace="ml",group="g",rank="2",reason="NotPinned"}', values: 1x6}
       - {series: 'crossdock_rank_state{namespace="ml",group="g",rank="0",state="active"}', values: 1x6}

@@ -43,7 +43,7 @@ groups:
       summary: Rank {{ $labels.rank }} of group {{ $labels.namespace }}/{{ $labels.group }} keeps its peers waiting for {{
         $value | humanizePercentage }} of their time.
   - alert: CrossdockTransportFallback
-    expr: sum by (namespace, group, reason) (crossdock_fallback and on (namespace, group, rank) crossdock_rank_state{state="active"}
+    expr: sum by (namespace, group, reason) (crossdock_fallback{reason!="NoRdmaNic"} and on (namespace, group, rank) crossdock_rank_state{state="active"}
       == 1)
     for: 5m
     labels:

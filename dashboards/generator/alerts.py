@@ -47,6 +47,8 @@ def _rank_lost() -> str:
 
 def rules() -> dict[str, object]:
     unplaced = ALL.series("pool_placement", 'outcome="unknown"')
+    # Most clusters have no RDMA, and nothing to mend.
+    avoidable = ALL.series("fallback", 'reason!="NoRdmaNic"')
     alerts = [
         _alert(
             "GroupNotForming",
@@ -79,7 +81,7 @@ def rules() -> dict[str, object]:
         _alert(
             "TransportFallback",
             "warning",
-            f"sum by ({GROUP}, reason) ({ALL.series('fallback')} and on ({RANK}) {ALL.in_state('active')} == 1)",
+            f"sum by ({GROUP}, reason) ({avoidable} and on ({RANK}) {ALL.in_state('active')} == 1)",
             "5m",
             f"Group {WHERE} takes a slow path on {{{{ $value }}}} of its ranks: {{{{ $labels.reason }}}}.",
         ),

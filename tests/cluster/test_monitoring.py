@@ -124,7 +124,8 @@ def test_prometheus_finds_the_pods_and_names_the_slowed_rank(prometheus, namespa
     prometheus.until("the group's panel", lambda: shown("group", "Stragglers", "rank")[:1], [SLOW])
     prometheus.until("the fleet's panel", lambda: shown("fleet", "Worst stragglers", "rank")[:1], [SLOW])
     prometheus.until("the fallback", lambda: firing("TransportFallback", "reason"), {("SharedMemoryUnavailable",)})
-    assert shown("memory", "Fallbacks", "reason") == ["SharedMemoryUnavailable"] * 4
+    reasons = sorted(shown("memory", "Fallbacks", "reason"))
+    assert reasons == ["NoRdmaNic"] * 4 + ["SharedMemoryUnavailable"] * 4
     assert sorted(shown("group", "Ranks", "pod")) == sorted(map(name_of, 2 * ns.pods()))
     prometheus.until("data in every panel", lambda: without_data(prometheus, QUERIES, ns.name, "g"), NEED_A_GPU)
 
