@@ -111,4 +111,4 @@ class Trainer:
         self.optimizer.step()
         total = loss.detach().clone()
         dist.all_reduce(total, group=self.everyone)
-        return float(total) / self.everyone.size()
+        return float(total / self.everyone.size())
