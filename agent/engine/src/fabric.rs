@@ -87,7 +87,8 @@ impl Fabric {
             (true, _) => "dma-buf",
             (_, true) => "the peer-memory module",
             _ => {
-                return "not usable: the GPU's driver has no dma-buf, and nvidia-peermem is not loaded".into();
+                return "not usable: the GPU's driver has no dma-buf, and nvidia-peermem is not loaded"
+                    .into();
             }
         };
         match (policy, route) {

@@ -20,7 +20,7 @@ use crate::link::Exports;
 /// How long a failed call waits to hear the group's first cause before it raises its own.
 const VERDICT_PATIENCE: Duration = Duration::from_millis(1500);
 /// A closed link does not say why. The coordinator does, normally within a millisecond.
-const DEPARTURE_PATIENCE: Duration = Duration::from_millis(60);
+const DEPARTURE_PATIENCE: Duration = Duration::from_millis(500);
 
 /// What the engine asks of the agent. None of it waits for an answer.
 pub trait Agent: Send + Sync {
