@@ -246,7 +246,7 @@ class Communicator:
         """An array from the pool, which peers on the node reach in place: NumPy or torch, as `dtype` is."""
         torch = sys.modules.get("torch")
         try:
-            shape = shape if hasattr(shape, "__len__") else [operator.index(shape)]  # type: ignore[arg-type]
+            shape = shape if hasattr(shape, "__len__") else [operator.index(shape)]
             if torch is not None and isinstance(dtype, torch.dtype):
                 from crossdock._arrays import torch_tensors
 

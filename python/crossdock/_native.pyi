@@ -4,7 +4,6 @@ from typing import Any, NoReturn
 from crossdock._arrays import Operand
 
 __version__: str
-__file__: str
 
 class DType:
     def __init__(self, name: str, size: int) -> None: ...

@@ -65,9 +65,7 @@ pub fn recv(
 ) -> PyResult<(Option<Array>, String)> {
     let (py, (source, key)) = (timeout.py(), read(comm, &address)?);
     let place = |from_gpu: bool| {
-        let chosen = Python::attach(|py| {
-            place.call1(py, (from_gpu,))?.extract::<(i64, usize)>(py).map_err(Into::<PyErr>::into)
-        });
+        let chosen = Python::attach(|py| place.call1(py, (from_gpu,))?.extract::<(i64, usize)>(py));
         let (gpu, stream) = chosen.map_err(|error| Error::invalid(error.to_string()))?;
         Ok(match arguments::device(gpu) {
             Device::Cpu => Placement::default(),

@@ -112,7 +112,7 @@ class Group:
         return self.until(f"the agent of pod {pod} to be started", lambda: self._find("cmdline", name))
 
     def coordinator_port(self) -> int:
-        listeners = lambda: [port for port, peer in procfs.connections(self.process.pid) if not peer]  # noqa: E731
+        listeners = lambda: [port for port, peer in procfs.connections(self.process.pid) if not peer]
         return self.until("the coordinator to listen", listeners)[0]
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """The backend where NCCL is the path, so that calls return before the GPU has finished."""
 
+import importlib
 import os
 import random
 import signal
@@ -20,7 +21,12 @@ pytestmark = pytest.mark.gpu
 def pair(fresh, **environment):
     group = fresh(2, transport="Nccl", env={"GLOO_SOCKET_IFNAME": "lo", **environment})
     store = f"file://{group.directory}/store"
-    group.run(lambda: dist.init_process_group("crossdock", store, rank=int(os.environ["RANK"]), world_size=2))
+
+    @group.run
+    def _():
+        importlib.import_module("crossdock.torch")
+        dist.init_process_group("crossdock", store, rank=int(os.environ["RANK"]), world_size=2)
+
     return group
 
 
