@@ -58,9 +58,8 @@ def main() -> None:
             os.kill(pids[index], signal.SIGKILL)
             heard = dict(line.split() for line in run.communicate()[0].splitlines())
             delays.append(1e3 * (max(float(heard[survivor]) for survivor in "012") - killed))
-        print(
-            f"killed {victim}: the last survivor raises after {statistics.median(delays):.1f} ms, at worst {max(delays):.1f}"
-        )
+        median, worst = statistics.median(delays), max(delays)
+        print(f"killed {victim}: the last survivor raises after {median:.1f} ms, at worst {worst:.1f}")
 
 
 if __name__ == "__main__":

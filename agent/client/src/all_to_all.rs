@@ -72,8 +72,8 @@ impl Communicator {
     /// [`Self::all_to_all`] into the start of `out`.
     ///
     /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs"));
-    /// # let _agent = start_agent(1);
+    /// # mod support { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs")); }
+    /// # let _agent = support::start_agent(1);
     /// # let comm = crossdock::init()?;
     /// let mut out = [0u8; 4];
     /// let rows = comm.all_to_all_into(&[7u8, 8][..], &mut out[..], Default::default())?;

@@ -68,8 +68,8 @@ impl Communicator {
     /// Gives every rank `root`'s input. The others' inputs only say what to expect.
     ///
     /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs"));
-    /// # let _agent = start_agent(1);
+    /// # mod support { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs")); }
+    /// # let _agent = support::start_agent(1);
     /// # let comm = crossdock::init()?;
     /// let out = comm.broadcast(&[1.5f32][..], 0, crossdock::Out::Pool, None)?;
     /// assert_eq!(out.unwrap().as_slice::<f32>()?, [1.5]);
@@ -94,8 +94,8 @@ impl Communicator {
     /// Gives every rank all inputs, in source order, and the rows in each, which `recv_splits` may state.
     ///
     /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs"));
-    /// # let _agent = start_agent(1);
+    /// # mod support { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs")); }
+    /// # let _agent = support::start_agent(1);
     /// # let comm = crossdock::init()?;
     /// let (_, rows) = comm.all_gather(&[1u8, 2, 3][..], None, crossdock::Out::Pool, None)?;
     /// assert_eq!(rows[comm.rank()], 3);
@@ -120,8 +120,8 @@ impl Communicator {
     /// Reduces the inputs element by element. Every rank gets the same bits, in every run.
     ///
     /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs"));
-    /// # let _agent = start_agent(1);
+    /// # mod support { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs")); }
+    /// # let _agent = support::start_agent(1);
     /// # let comm = crossdock::init()?;
     /// let mut counts = [2i64, 5];
     /// let (input, out) = crossdock::ViewMut::from(&mut counts[..]).in_place();
@@ -148,8 +148,8 @@ impl Communicator {
     /// Reduces the inputs and gives rank *j* its `splits[j]` rows of the result, or an equal share.
     ///
     /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs"));
-    /// # let _agent = start_agent(1);
+    /// # mod support { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs")); }
+    /// # let _agent = support::start_agent(1);
     /// # let comm = crossdock::init()?;
     /// use crossdock::{Out, Reduction};
     /// let share = comm.reduce_scatter(&vec![4u32; comm.size()][..], None, Reduction::Max, Out::Pool, None)?;

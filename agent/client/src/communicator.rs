@@ -120,8 +120,8 @@ impl Communicator {
     /// A host array from the pool, with unspecified contents. Peers on the node read it in place.
     ///
     /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs"));
-    /// # let _agent = start_agent(1);
+    /// # mod support { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs")); }
+    /// # let _agent = support::start_agent(1);
     /// # let comm = crossdock::init()?;
     /// let mut tokens = comm.empty::<f32>(&[8, 4])?;
     /// tokens.as_mut_slice()?.fill(1f32);
@@ -189,8 +189,8 @@ impl Communicator {
     /// valid; subgroups do not.
     ///
     /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs"));
-    /// # let _agent = start_agent(1);
+    /// # mod support { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs")); }
+    /// # let _agent = support::start_agent(1);
     /// # let comm = crossdock::init()?;
     /// comm.abort("the loss is NaN")?;
     /// assert_eq!(comm.barrier(None).unwrap_err().kind, crossdock::ErrorKind::Aborted);

@@ -3,8 +3,8 @@
 //! The examples run as the one rank of a group of their own.
 //!
 //! ```
-//! # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs"));
-//! # let _agent = start_agent(1);
+//! # mod support { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs")); }
+//! # let _agent = support::start_agent(1);
 //! let comm = crossdock::init()?;
 //! // Rank r sends r + 1 numbers to every rank.
 //! let splits = vec![comm.rank() + 1; comm.size()];

@@ -42,8 +42,8 @@ impl Communicator {
     /// give the same communicator; different names give independent ones.
     ///
     /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs"));
-    /// # let _agent = start_agent(1);
+    /// # mod support { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs")); }
+    /// # let _agent = support::start_agent(1);
     /// # let comm = crossdock::init()?;
     /// let alone = comm.select(&[comm.rank() as i64], "")?;
     /// assert_eq!((alone.rank(), alone.size()), (0, 1));

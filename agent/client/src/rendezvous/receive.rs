@@ -48,8 +48,8 @@ impl Communicator {
     /// Waits for the next value that `source` sends this rank under `key`.
     ///
     /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs"));
-    /// # let _agent = start_agent(1);
+    /// # mod support { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/agent.rs")); }
+    /// # let _agent = support::start_agent(1);
     /// # let comm = crossdock::init()?;
     /// let key = crossdock::Key { name: "activations", step: 7 };
     /// comm.send(Some([1u16, 2][..].into()), 0, key)?;

@@ -1,6 +1,6 @@
 /// Starts a coordinator and the agent of a one-pod group in this process, for tests and documentation.
 /// It is included as text, since documentation examples cannot have modules from files.
-fn start_agent(size: u32) -> tempfile::TempDir {
+pub fn start_agent(size: u32) -> tempfile::TempDir {
     use std::sync::Arc;
 
     use crossdock_coordinator::{Admission, EpochStore, Group, Seat};
