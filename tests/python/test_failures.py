@@ -34,10 +34,10 @@ def await_waiting(agent, *ranks):
 
 def test_a_killed_rank_is_named_and_the_survivors_carry_on_with_its_replacement(fresh, path):
     group = fresh(3, transport=path.setting, flags=["--max-restarts", 1])
-    group.run(lambda comm: exchange(comm, path) is None)
+    group.run(lambda comm: setattr(sys, "held", (comm, exchange(comm, path), comm.subgroup())) or comm.synchronize())
 
-    def survivor(comm):
-        kept, sub = exchange(comm, path), comm.subgroup()
+    def survivor():
+        comm, kept, sub = sys.held
         for _ in range(2):
             raises(PeerLostError, lambda: exchange(comm, path), "rank 1 died", ranks=[1])
         new = comm.rejoin()
@@ -47,7 +47,7 @@ def test_a_killed_rank_is_named_and_the_survivors_carry_on_with_its_replacement(
         return new.epoch
 
     group.start(survivor, [0, 2])
-    group.start(lambda comm: (exchange(comm, path), os.kill(os.getpid(), signal.SIGKILL)), [1])
+    os.kill(group.pids[1], signal.SIGKILL)
     group.accept()
     assert group.run(lambda comm: (exchange(comm, path), os.environ["CROSSDOCK_RESTART_COUNT"])[1], [1]) == ["1"]
     assert group.results([0, 2]) == [2, 2]

@@ -82,9 +82,14 @@ fn cannot_host_guest(tools: &Tools) -> Option<String> {
 }
 
 fn cannot_host_chaos(tools: &Tools) -> Option<String> {
-    tools
-        .lacks_python()
-        .or_else(|| obstacle(tools.command("python3").args(["tests/chaos/chaos.py", "--check"])))
+    // Where this cannot install them, the check below says what is missing.
+    let install = "PATH=$PATH:/usr/sbin; command -v nft && command -v ip || \
+                   { apt-get -qq update && apt-get -qq install -y --no-install-recommends nftables iproute2; }";
+    obstacle(tools.command("sh").args(["-c", install]));
+    tools.lacks_python().or_else(|| match tools.python() {
+        Ok(mut python) => obstacle(python.args(["tests/chaos/chaos.py", "--check"])),
+        Err(error) => Some(error.to_string()),
+    })
 }
 
 fn lacks_gpu(tools: &Tools) -> Option<String> {
