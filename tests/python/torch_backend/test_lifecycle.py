@@ -45,7 +45,8 @@ def test_destroying_ends_queued_calls_and_delivers_sent_messages(idle, tmp_path)
         dist.all_reduce(x, async_op=True)
         if rank == 0:
             dist.send(message + 7, 1)
-            unanswered = dist.irecv(message, 2)
+            # From the one rank that stays: waiting for a rank that has left would end the epoch.
+            unanswered = dist.irecv(message, 1)
         if rank == 1:
             left.wait()
             dist.recv(message, 0)
