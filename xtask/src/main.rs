@@ -34,7 +34,7 @@ fn task(arguments: &[String]) -> Result<()> {
             tools.install_package()?;
             run(tools
                 .python()?
-                .arg("benches/compare.py")
+                .arg("benches/compare")
                 .arg("--crossdock")
                 .arg(tools.build_release()?)
                 .args(flags))

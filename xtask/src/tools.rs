@@ -129,7 +129,10 @@ impl Tools {
     }
 
     pub fn python(&self) -> Result<Command> {
-        self.environment("venv", &["tests/requirements.txt", "dashboards/requirements.txt"])
+        self.environment(
+            "venv",
+            &["tests/requirements.txt", "dashboards/requirements.txt", "benches/requirements.txt"],
+        )
     }
 
     /// Builds the wheel as `pip install ./python` does.

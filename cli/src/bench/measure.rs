@@ -1,7 +1,7 @@
 //! One rank's timing of one size.
 //!
 //! A round writes a new pattern, meets the other ranks, times a run of calls one by one, and checks the
-//! last output. With `--touch` on the host, a run is one call.
+//! last output.
 
 use std::time::Instant;
 
@@ -12,13 +12,15 @@ use crossdock_cuda::{Gpu, Plain};
 use super::buffer::Buffer;
 use super::{Args, Buffers, pattern};
 
-const LEAST_CALLS: usize = 10;
+const LEAST_CALLS: usize = 5;
 const MOST_SAMPLES: usize = 1 << 20;
 
 pub struct Measured {
     pub calls: usize,
     pub median_nanos: u64,
     pub p99_nanos: u64,
+    /// The host memory that the process holds besides its input and output.
+    pub extra_memory: u64,
     /// Words, by peer.
     pub sent: Vec<usize>,
     pub received: Vec<usize>,
@@ -33,6 +35,13 @@ fn keep_gpu_busy(scratch: &Option<(Plain, &'static Gpu)>) -> Result<()> {
         unsafe { crossdock_cuda::Stream::new(gpu, 0).fill(memory.span(), 1)? };
     }
     Ok(())
+}
+
+/// The process's resident bytes, with each shared page divided among those that map it.
+fn held_memory() -> Option<u64> {
+    let rollup = std::fs::read_to_string("/proc/self/smaps_rollup").ok()?;
+    let kibibytes = rollup.lines().find_map(|line| line.strip_prefix("Pss:"))?.split_whitespace().next()?;
+    kibibytes.parse::<u64>().ok().map(|kibibytes| kibibytes << 10)
 }
 
 pub fn measure(
@@ -52,14 +61,14 @@ pub fn measure(
         Device::Cuda(gpu) if args.touch => Some((Plain::new(Gpu::get(gpu)?, 4096, false)?, Gpu::get(gpu)?)),
         _ => None,
     };
-    let run = if args.touch && device == Device::Cpu { 1 } else { ((32 << 20) / bytes).clamp(5, 200) };
+    let (run, touches) = (((32 << 20) / bytes).clamp(5, 200), args.touch && device == Device::Cpu);
     let options = AllToAll { splits: Some(&sent), ..AllToAll::default() };
     let (mut samples, mut calls, mut transports, mut started) = (Vec::new(), 0, Vec::new(), Instant::now());
     for round in 0.. {
         input.write(comm, |words| pattern::fill(words, me, &sent, round))?;
         comm.barrier(None)?;
         // The first round opens links and grows pools, and is not counted.
-        for _ in 0..if round == 0 { run.max(2) } else { run } {
+        for _ in 0..if round == 0 { 2 } else { run } {
             if !given {
                 output = Buffer::Heap(Vec::new());
             }
@@ -68,6 +77,9 @@ pub fn measure(
                 .for_each(|seconds| std::thread::sleep(std::time::Duration::from_secs_f64(seconds)));
             let start = Instant::now();
             keep_gpu_busy(&scratch)?;
+            if touches {
+                input.write(comm, pattern::dirty_lines)?;
+            }
             let counts = if given {
                 comm.all_to_all_into(input.view()?, output.view_mut()?, options)?
             } else {
@@ -77,6 +89,8 @@ pub fn measure(
             };
             if device != Device::Cpu {
                 comm.synchronize(None)?;
+            } else if touches {
+                output.read(comm, pattern::load_lines)?;
             }
             let nanos = start.elapsed().as_nanos() as u64;
             ensure!(counts == received, "rank {me} was told of {counts:?} words, but {received:?} were sent");
@@ -96,12 +110,17 @@ pub fn measure(
             break;
         }
     }
+    let arrays = if device == Device::Cpu { bytes + 8 * received.iter().sum::<usize>() } else { 0 };
+    // A peer that had already freed its pool would leave this rank with all of its pages.
+    let extra_memory = held_memory().unwrap_or(0).saturating_sub(arrays as u64);
+    comm.barrier(None)?;
     samples.sort_unstable();
     let percentile = |percent: usize| samples[(samples.len() * percent).div_ceil(100) - 1];
     Ok(Measured {
         calls,
         median_nanos: percentile(50),
         p99_nanos: percentile(99),
+        extra_memory,
         sent,
         received,
         transports,

@@ -28,7 +28,7 @@ pub struct Args {
     /// How each input is shared out
     #[arg(long, default_value = "uneven")]
     splits: Splits,
-    /// Write the input before every call and read the output after it; on a GPU, run a kernel before every call
+    /// Time writing the input and reading the output with each call; on a GPU, a kernel before each call
     #[arg(long)]
     touch: bool,
     /// Keep going for at least this long, over all sizes [default: 0.2 for each size]

@@ -46,6 +46,18 @@ pub fn fill(mut input: &mut [u64], source: usize, splits: &[usize], round: u64) 
     }
 }
 
+/// Writes to each cache line and changes nothing, as if the input had just been computed.
+#[allow(unsafe_code)]
+pub fn dirty_lines(words: &mut [u64]) {
+    // SAFETY: the pointer comes from a reference.
+    words.iter_mut().step_by(8).for_each(|word| unsafe { std::ptr::write_volatile(word, *word) });
+}
+
+/// Reads from each cache line, as whatever uses the output would.
+pub fn load_lines(words: &[u64]) {
+    std::hint::black_box(words.iter().step_by(8).fold(0, |bits, word| bits ^ word));
+}
+
 /// The first source whose block is wrong.
 pub fn wrong_source(mut output: &[u64], target: usize, splits: &[usize], round: u64) -> Option<usize> {
     splits.iter().enumerate().position(|(source, &len)| {

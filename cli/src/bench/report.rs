@@ -20,6 +20,7 @@ struct RankResult {
     transports: Vec<&'static str>,
     median_us: f64,
     p99_us: f64,
+    extra_memory_bytes: u64,
 }
 
 /// Times are the slowest rank's.
@@ -30,6 +31,8 @@ struct SizeResult {
     median_us: f64,
     p99_us: f64,
     gb_per_s: f64,
+    /// The mean over the ranks, which share pages.
+    extra_memory_bytes: u64,
     ranks: Vec<RankResult>,
 }
 
@@ -53,21 +56,31 @@ fn gather(comm: &Communicator, own: &Measured) -> Result<Vec<RankResult>> {
     let bytes = |words: &[usize]| words.iter().sum::<usize>() as u64 * 8;
     let used = own.transports.iter().zip(&own.sent).filter(|(_, words)| **words > 0);
     let transports = used.fold(0, |bits, (transport, _)| bits | 1 << *transport as u64);
-    let row = [bytes(&own.sent), bytes(&own.received), transports, own.median_nanos, own.p99_nanos];
+    let row = [
+        bytes(&own.sent),
+        bytes(&own.received),
+        transports,
+        own.median_nanos,
+        own.p99_nanos,
+        own.extra_memory,
+    ];
     let splits: Vec<usize> = (0..comm.size()).map(|rank| if rank == 0 { row.len() } else { 0 }).collect();
     let (rows, _) = comm.all_to_all(&row[..], Some(&splits))?;
     let result =
-        |(rank, &[sent_bytes, received_bytes, transports, median, p99]): (usize, &[u64; 5])| RankResult {
-            rank,
-            sent_bytes,
-            received_bytes,
-            transports: Transport::ALL
-                .iter()
-                .filter(|&&transport| transports >> transport as u64 & 1 == 1)
-                .map(|transport| transport.label())
-                .collect(),
-            median_us: median as f64 / 1e3,
-            p99_us: p99 as f64 / 1e3,
+        |(rank, &[sent_bytes, received_bytes, transports, median, p99, extra]): (usize, &[u64; 6])| {
+            RankResult {
+                rank,
+                sent_bytes,
+                received_bytes,
+                transports: Transport::ALL
+                    .iter()
+                    .filter(|&&transport| transports >> transport as u64 & 1 == 1)
+                    .map(|transport| transport.label())
+                    .collect(),
+                median_us: median as f64 / 1e3,
+                p99_us: p99 as f64 / 1e3,
+                extra_memory_bytes: extra,
+            }
         };
     Ok(rows.as_slice::<u64>()?.as_chunks().0.iter().enumerate().map(result).collect())
 }
@@ -76,7 +89,16 @@ impl SizeResult {
     fn new(bytes: usize, calls: usize, ranks: Vec<RankResult>) -> Self {
         let slowest = |time: fn(&RankResult) -> f64| ranks.iter().map(time).fold(0.0, f64::max);
         let (median_us, p99_us) = (slowest(|rank| rank.median_us), slowest(|rank| rank.p99_us));
-        Self { bytes, calls, median_us, p99_us, gb_per_s: bytes as f64 / median_us / 1e3, ranks }
+        let extra_memory_bytes = ranks.iter().map(|rank| rank.extra_memory_bytes / ranks.len() as u64).sum();
+        Self {
+            bytes,
+            calls,
+            median_us,
+            p99_us,
+            gb_per_s: bytes as f64 / median_us / 1e3,
+            extra_memory_bytes,
+            ranks,
+        }
     }
 }
 

@@ -1,6 +1,7 @@
-// Open MPI's side of the comparison, by the method of `crossdock bench`. Prints "BYTES MEDIAN_US" for each size.
-// usage: mpi_all_to_all MODE DEVICE TOUCH SECONDS < one line for each size: the size*size matrix of 8-byte words
-// MODE: v (MPI_Alltoallv), counts (MPI_Alltoall of the counts first), or copy (a bare copy of the input)
+// Open MPI's side of the comparison, by the method of `crossdock bench`. Prints "median_us TIME" for each job.
+// usage: mpi_rank DEVICE SECONDS < a line for each job: MODE TOUCH and the size*size matrix of 8-byte words
+// MODE: v (MPI_Alltoallv), counts (MPI_Alltoall of the counts first), or copy (a bare copy of the input).
+// On a GPU one rank makes the bare copies of all, since that is the fastest way.
 #include <dlfcn.h>
 #include <mpi.h>
 #include <stdint.h>
@@ -44,53 +45,63 @@ static void measure(const int *matrix, int me, int size, const char *mode, int t
     }
     uint64_t *host_in = malloc(in_words * 8), *host_out = malloc(out_words * 8 + 8);
     void *in = host_in, *out = host_out, *scratch = NULL;
-    if (on_gpu) need(!gpu_allocate(&in, in_words * 8) && !gpu_allocate(&out, out_words * 8 + 8) && !gpu_allocate(&scratch, 4096), "cuMemAlloc");
+    size_t times = copies && me == 0 ? size : 1;
+    if (on_gpu) need(!gpu_allocate(&in, in_words * 8 * times) && !gpu_allocate(&out, out_words * 8 * times + 8) && !gpu_allocate(&scratch, 4096), "cuMemAlloc");
     size_t run = (32 << 20) / (in_words * 8);
-    run = touch && !on_gpu ? 1 : run < 5 ? 5 : run > 200 ? 200 : run;
+    run = run < 5 ? 5 : run > 200 ? 200 : run;
     double *samples = malloc(most * sizeof(double)), started = 0;
     for (int round = 0; more; round++) {
         for (int peer = 0; peer < size; peer++)
             for (int i = 0; i < sent[peer]; i++) host_in[send_at[peer] + i] = word(me, peer, round, i);
         if (on_gpu) gpu_copy(in, host_in, in_words * 8), gpu_wait();
         MPI_Barrier(MPI_COMM_WORLD);
-        for (size_t call = 0; call < run + !round; call++) {
+        for (size_t call = 0; call < (round ? run : 2); call++) {
             double start = MPI_Wtime();
             // MPI knows no streams, so its caller must wait for the kernel.
             if (on_gpu && touch) gpu_fill(scratch, 1, 4096, NULL), gpu_wait();
+            if (on_gpu && touch && copies) MPI_Barrier(MPI_COMM_WORLD);
+            if (!on_gpu && touch)
+                for (volatile uint64_t *line = host_in; line < host_in + in_words; line += 8) *line = *line;
             if (tells_counts) MPI_Alltoall(sent, 1, MPI_INT, received, 1, MPI_INT, MPI_COMM_WORLD);
             if (!copies) MPI_Alltoallv(in, sent, send_at, MPI_UINT64_T, out, received, receive_at, MPI_UINT64_T, MPI_COMM_WORLD);
-            else if (on_gpu) gpu_copy(out, in, in_words * 8), gpu_wait();
-            else memcpy(out, in, in_words * 8);
+            else if (!on_gpu) memcpy(out, in, in_words * 8);
+            else if (me == 0) gpu_copy(out, in, in_words * 8 * size), gpu_wait();
+            if (!on_gpu && touch)
+                for (volatile uint64_t *line = host_out; line < host_out + out_words; line += 8) (void)*line;
+            if (on_gpu && touch && copies) MPI_Barrier(MPI_COMM_WORLD);
             if (round && count < most) samples[count++] = MPI_Wtime() - start;
         }
         if (!round) started = MPI_Wtime();
+        MPI_Barrier(MPI_COMM_WORLD);
         if (on_gpu) gpu_copy(host_out, out, out_words * 8);
         uint64_t wrong = 0;
         for (int peer = 0; peer < size; peer++)
             for (int i = 0; i < received[peer]; i++) wrong |= host_out[receive_at[peer] + i] ^ word(copies ? me : peer, copies ? peer : me, round, i);
-        need(!wrong, "the check of the output");
-        more = count < 10 || MPI_Wtime() - started < seconds;
+        need(!wrong || (on_gpu && copies && me > 0), "the check of the output");
+        more = count < 5 || MPI_Wtime() - started < seconds;
         MPI_Allreduce(MPI_IN_PLACE, &more, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
     }
     qsort(samples, count, sizeof(double), by_value);
     double median = samples[(count - 1) / 2];
     MPI_Allreduce(MPI_IN_PLACE, &median, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
-    if (me == 0) printf("%zu %f\n", in_words * 8, median * 1e6);
+    if (me == 0) printf("median_us %f\n", median * 1e6);
     if (on_gpu) gpu_free(in), gpu_free(out), gpu_free(scratch);
     free(host_in), free(host_out), free(samples);
 }
 
 int main(int argc, char **argv) {
     int me, size;
-    if (argc != 5) return 2;
-    if ((on_gpu = !strcmp(argv[2], "cuda"))) start_gpu();
+    if (argc != 3) return 2;
+    if ((on_gpu = !strcmp(argv[1], "cuda"))) start_gpu();
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &me), MPI_Comm_size(MPI_COMM_WORLD, &size);
-    for (int *matrix = malloc(size * size * sizeof(int)), read = 1;;) {
-        for (int i = 0; me == 0 && read && i < size * size; i++) read = scanf("%d", &matrix[i]) == 1;
-        MPI_Bcast(&read, 1, MPI_INT, 0, MPI_COMM_WORLD);
-        if (!read) return MPI_Finalize();
+    for (int *matrix = malloc(size * size * sizeof(int));;) {
+        struct { char mode[8]; int touch, read; } job = {0};
+        job.read = me == 0 && scanf("%7s %d", job.mode, &job.touch) == 2;
+        for (int i = 0; job.read && i < size * size; i++) job.read = scanf("%d", &matrix[i]) == 1;
+        MPI_Bcast(&job, sizeof job, MPI_BYTE, 0, MPI_COMM_WORLD);
+        if (!job.read) return MPI_Finalize();
         MPI_Bcast(matrix, size * size, MPI_INT, 0, MPI_COMM_WORLD);
-        measure(matrix, me, size, argv[1], atoi(argv[3]), atof(argv[4]));
+        measure(matrix, me, size, job.mode, job.touch, atof(argv[2]));
     }
 }
