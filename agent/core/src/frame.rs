@@ -174,6 +174,12 @@ impl Tally {
         self.least_room = self.least_room.min(header.room);
     }
 
+    /// No rank receives more than this, unless a block is over 4 GiB.
+    #[inline]
+    pub fn most_bytes(&self) -> u64 {
+        self.most_bytes
+    }
+
     /// Whether the call is known to fail, so that all ranks must describe theirs.
     #[inline]
     pub fn disagrees(&self) -> bool {

@@ -13,7 +13,7 @@ use crossdock_memory::ledger::{LaneSlot, now};
 use parking_lot::{Mutex, MutexGuard};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
-use crate::copy::Copier;
+use crate::copy::{Copier, bypass};
 use crate::exchange::Share;
 use crate::link::{Link, ShmLink, TcpLink, inline_limit};
 use crate::nccl::{NcclLink, Unconfirmed};
@@ -58,6 +58,8 @@ pub(crate) struct Peer {
     /// Whether the link is shared memory.
     pub near: bool,
     pub inline_limit: usize,
+    /// It is near, and has not yet failed to read this process's memory.
+    pub may_fetch: bool,
     /// Its row in the ledger's byte counts.
     pub row: usize,
     pub link: Option<Link>,
@@ -124,6 +126,8 @@ pub struct Channel {
     pub(crate) one_node: bool,
     /// The most that one call can bring this rank with its headers.
     pub(crate) inline_room: usize,
+    /// The bytes from which an output is written around the cache.
+    pub(crate) cache_room: usize,
     pub(crate) lane: Arc<LaneSlot>,
     pub(crate) nccl: OnceLock<Arc<NcclLink>>,
     salt: u64,
@@ -186,6 +190,7 @@ impl Channel {
                 rank,
                 near,
                 inline_limit,
+                may_fetch: near,
                 row,
                 link: None,
                 rdma: None,
@@ -199,6 +204,7 @@ impl Channel {
         let channel = Arc::new(Self {
             one_node: peers.iter().all(|peer| peer.near),
             inline_room: peers.iter().map(|peer| peer.inline_limit).max().unwrap_or(0) * peers.len(),
+            cache_room: bypass::threshold(membership.near_ranks()),
             nccl: OnceLock::new(),
             salt: mix(membership.epoch.0, id.0),
             process: Process::current(),
@@ -300,7 +306,7 @@ impl Channel {
         let State { sequence, is_new, peers, pending, copier } = &mut *guard;
         *sequence += 1;
         let record = Record::begin(&self.lane, op, self.id, *sequence, started);
-        (copier.stream, copier.time_each) = (None, false);
+        (copier.stream, copier.time_each, copier.outgrows_cache) = (None, false, false);
         let mut call = Call {
             channel: self,
             op,

@@ -82,6 +82,10 @@ impl Membership {
         })
     }
 
+    pub(crate) fn near_ranks(&self) -> usize {
+        self.near_pods.len() * self.spec.ranks_per_pod as usize
+    }
+
     fn is_near(&self, rank: Rank) -> bool {
         self.near_pods.binary_search(&self.spec.pod_of(rank)).is_ok()
     }

@@ -63,6 +63,7 @@ impl Raw {
 }
 
 impl From<Span> for Raw {
+    #[inline]
     fn from(span: Span) -> Self {
         Self {
             address: span.address,
@@ -160,7 +161,7 @@ impl Memory {
     }
 
     /// Finds out what `raw` is, from the pools' map or else from the driver, and counts a wrong claim.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn locate(&self, raw: Raw, lane: &LaneSlot) -> Result<Buffer> {
         let Raw { address, len, device } = raw;
         if len == 0 {
@@ -324,6 +325,11 @@ impl Memory {
     /// Whether peers on `gpu` can reach this rank's pool there.
     pub fn shares_device_pool(&self, gpu: &'static Gpu) -> Result<bool> {
         Ok(self.device_pool(gpu)?.shared)
+    }
+
+    /// How much of the `wanted` host memory a call may take for its own use, leaving most of the limit to arrays.
+    pub(crate) fn host_budget(&self, wanted: usize) -> usize {
+        self.spec.host_limit.map_or(wanted, |limit| wanted.min(limit as usize / 8))
     }
 
     /// Host memory on `node`, or on the default node.

@@ -149,6 +149,7 @@ impl Pool {
         if self.debugging { None } else { self.take(len, stream) }
     }
 
+    #[inline]
     fn extent_for(&self, len: usize) -> Option<usize> {
         len.max(1)
             .checked_add(2 * debug::margin(self.modes))?
@@ -156,6 +157,7 @@ impl Pool {
             .filter(|&n| n < 1 << 62)
     }
 
+    #[inline]
     fn take(self: &Arc<Self>, len: usize, stream: usize) -> Option<Block> {
         let extent = self.extent_for(len)?;
         let mut state = self.state.lock();
@@ -165,6 +167,7 @@ impl Pool {
         self.lease(state, handle, len)
     }
 
+    #[inline]
     fn lease(
         self: &Arc<Self>,
         mut state: MutexGuard<'_, State>,
@@ -280,6 +283,7 @@ impl Pool {
         }
     }
 
+    #[inline]
     pub(crate) fn shrink(&self, block: &Block, len: usize) {
         if self.debugging {
             if let Err(fault) = self.checks().truncated(&block.lease(), len) {
@@ -298,6 +302,7 @@ impl Pool {
         self.publish(&state);
     }
 
+    #[inline]
     pub(crate) fn free(
         &self,
         lease: Lease,

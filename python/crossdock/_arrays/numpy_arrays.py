@@ -36,6 +36,7 @@ def describe_out(x: Any) -> Operand:
 
 
 def wrap(array: Array, like: Any) -> Any:
+    # Not through wrap_as, since a call more shows in a small exchange.
     return np.ndarray(array.shape, like.dtype, array)  # type: ignore[arg-type]
 
 

@@ -6,9 +6,11 @@ use crossdock_core::{Rank, Result};
 use crossdock_memory::Span;
 
 use super::rdma::Offer;
+use super::relay::Relay;
 use super::round::{NOTHING_EXCHANGED, Round};
 use super::stream::Flow;
 use super::{Path, Plan, delegate};
+use crate::copy::foreign::Permit;
 use crate::{Buffer, Call, Stop};
 
 /// The most device memory that all of a call's windows take.
@@ -24,6 +26,9 @@ pub(super) struct Scratch {
     pub flows: Vec<Flow>,
     /// By peer; empty where none is connected by RDMA.
     pub offers: Vec<Offer>,
+    /// By peer; empty where none may fetch. They must outlast the fetches.
+    pub permits: Vec<Permit>,
+    pub relay: Option<Relay>,
 }
 
 impl Call<'_> {
@@ -50,6 +55,9 @@ impl Call<'_> {
             Ok(scratch) => scratch,
             Err(objection) => return Err(self.explain(objection)),
         };
+        if let Some(relay) = &scratch.relay {
+            self.relay_down(plan, relay)?;
+        }
         let (input, output) = (&plan.input, plan.output());
         let table = delegate::table(self.peers, input.span, output.span);
         if self.peers.iter().any(|peer| peer.share.may_write()) {
@@ -65,10 +73,10 @@ impl Call<'_> {
                 Path::Window => scratch.window_buffer.as_ref().map(|buffer| (buffer, scratch.windows[index])),
                 _ => to_leader.then_some((&output, output.span)),
             };
-            let read_from = if to_leader {
-                Some((input, input.span))
-            } else {
-                (outgoing == Path::Pull).then_some((input, send))
+            let read_from = match outgoing {
+                Path::Pull => Some((input, send)),
+                Path::Relay => scratch.relay.as_ref().map(|relay| (&relay.buffer, relay.mirror(send))),
+                _ => to_leader.then_some((input, input.span)),
             };
             let mut place = |part: Option<(&Buffer, Span)>| match (part, peer.shm()) {
                 (Some((buffer, span)), Some(link)) => {
@@ -80,12 +88,14 @@ impl Call<'_> {
             let mut answer =
                 Answer { objects: false, write_to: place(write_to)?, window, read_from: place(read_from)? };
             if let (false, Some(offer)) = (peer.near, scratch.offers.get(index)) {
-                (answer.write_to, answer.read_from) = offer.places();
+                answer = offer.answer();
             }
-            Ok(Some((
-                answer.encode(stamp),
-                if to_leader { Span::of(bytemuck::cast_slice(&table)) } else { Span::EMPTY },
-            )))
+            let payload = match outgoing {
+                Path::Fetch => Span::of(bytemuck::bytes_of(&scratch.permits[index])),
+                _ if to_leader => Span::of(bytemuck::cast_slice(&table)),
+                _ => Span::EMPTY,
+            };
+            Ok(Some((answer.encode(stamp), payload)))
         })?;
         self.judge(None, NOTHING_EXCHANGED).map(|()| scratch)
     }
@@ -102,8 +112,14 @@ impl Call<'_> {
     }
 
     fn scratch(&mut self, plan: &Plan) -> Result<Scratch> {
-        let mut scratch =
-            Scratch { flows: self.flows()?, offers: self.rdma_offers(plan)?, ..Scratch::default() };
+        let mut scratch = Scratch {
+            permits: self.grant_permits(),
+            flows: self
+                .flows_for(|share| [share.outgoing, share.incoming].map(|path| path == Path::Stream))?,
+            offers: self.rdma_offers(plan)?,
+            relay: self.relay_room()?,
+            ..Scratch::default()
+        };
         let count = self.peers.iter().filter(|peer| peer.share.incoming == Path::Window).count();
         if let (1.., Some(stream)) = (count, self.copier.stream) {
             let most = self

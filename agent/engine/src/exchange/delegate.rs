@@ -45,7 +45,7 @@ impl Call<'_> {
     pub(super) fn delegate(&mut self, plan: &Plan) -> Result<()> {
         let leads = self.channel.me == LEADER;
         let mut picos_per_byte = if leads { self.copy_for_all(plan)? } else { 0 };
-        self.signal(Round::Done, picos_per_byte, |index, _| leads || index == LEADER)?;
+        self.signal(Round::Done, |index, _| (leads || index == LEADER).then_some(picos_per_byte))?;
         if let Some(frame) = self.peers[LEADER].share.frame {
             picos_per_byte = frame.words[1];
         }

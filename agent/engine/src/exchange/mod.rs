@@ -8,10 +8,12 @@
 mod answer;
 mod checksum;
 mod delegate;
+mod fetch;
 mod nccl;
 mod path;
 mod plan;
 mod rdma;
+mod relay;
 mod round;
 mod stream;
 mod transfer;
@@ -104,6 +106,8 @@ pub(crate) struct Share {
     answer: Answer,
     outgoing: Path,
     incoming: Path,
+    /// The incoming block could not be fetched.
+    unfetched: bool,
     /// The state of the round in progress.
     posted: bool,
     frame: Option<Frame>,
@@ -121,6 +125,7 @@ impl Default for Share {
             answer: Answer::default(),
             outgoing: Path::Nothing,
             incoming: Path::Nothing,
+            unfetched: false,
             posted: false,
             frame: None,
         }
@@ -203,7 +208,7 @@ impl Call<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn headers(&mut self, own: &Header) -> Result<Tally, Error> {
         if std::mem::take(&mut self.is_first) {
             self.connect_rdma()?;

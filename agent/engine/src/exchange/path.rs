@@ -3,7 +3,7 @@
 use crossdock_core::frame::{Header, Tally, flag};
 use crossdock_core::{Error, Result, Transport};
 
-use super::{Plan, delegate};
+use super::{Plan, delegate, relay};
 use crate::Call;
 use crate::channel::Peer;
 
@@ -20,6 +20,10 @@ pub(super) enum Path {
     Window,
     /// On one GPU with every buffer in a pool: the first rank copies all blocks in one launch.
     Delegated,
+    /// On one GPU with small buffers outside the pools: through the sender's host pool.
+    Relay,
+    /// The kernel reads the sender's ordinary memory for the receiver.
+    Fetch,
     /// Through the link, and for GPU memory through pinned chunks at that end.
     Stream,
     Nccl,
@@ -43,7 +47,7 @@ impl Path {
 
     /// Whether one side touches the other's memory, and must say when it has finished.
     pub fn is_direct(self) -> bool {
-        matches!(self, Self::Push | Self::Pull | Self::Window | Self::Rdma)
+        matches!(self, Self::Push | Self::Pull | Self::Window | Self::Fetch | Self::Rdma)
     }
 }
 
@@ -69,11 +73,14 @@ impl Peer {
 impl Call<'_> {
     #[inline]
     pub(super) fn choose_paths(&mut self, plan: &Plan, tally: &Tally) -> Result<()> {
-        let delegated = delegate::applies(tally, self.peers.len());
+        let for_all = match self.peers.len() {
+            size if delegate::applies(tally, size) => Some(Path::Delegated),
+            size => relay::applies(tally, size, &self.channel.memory).then_some(Path::Relay),
+        };
         for (index, peer) in self.peers.iter_mut().enumerate() {
             let share = &mut peer.share;
-            if delegated {
-                (share.outgoing, share.incoming) = (Path::Delegated, Path::Delegated);
+            if let Some(path) = for_all {
+                (share.outgoing, share.incoming) = (path, path);
                 continue;
             }
             if index == self.channel.me {

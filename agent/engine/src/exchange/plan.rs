@@ -53,7 +53,7 @@ impl Plan {
 }
 
 impl Call<'_> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn plan(&mut self, exchange: &Exchange<'_>) -> Result<Plan> {
         let [rows, row_shape @ ..] = exchange.shape else {
             return Err(Error::invalid("the input has no dimensions, so it has no rows to send"));

@@ -2,7 +2,7 @@
 //! so does a block that either end cannot do this for.
 #![allow(unsafe_code)]
 
-use crossdock_core::frame::Place;
+use crossdock_core::frame::{Answer, Place};
 use crossdock_core::spec::TransportPolicy;
 use crossdock_core::{Error, Result};
 use crossdock_memory::Span;
@@ -16,7 +16,7 @@ use crate::{Buffer, Call};
 
 /// Verbs take under 2 GiB at a time.
 const LARGEST_WRITE: usize = 1 << 30;
-/// The most pool memory through which an input from outside the pool passes.
+/// The most pool memory through which an input from outside the pool passes, and likewise an output.
 const STAGING: usize = 16 << 20;
 
 /// Sets an answer's `region` apart from zero, which means no offer.
@@ -33,12 +33,21 @@ pub(super) struct Offer {
 }
 
 impl Offer {
-    /// The answer's `write_to` and `read_from`.
-    pub fn places(&self) -> (Place, Place) {
-        let landing = self
-            .landing
-            .map(|(span, rkey)| Place { region: OFFERED | u64::from(rkey), offset: span.address as u64 });
-        (landing.unwrap_or_default(), Place { region: self.lkey.map_or(0, |_| OFFERED), offset: 0 })
+    pub fn answer(&self) -> Answer {
+        let place = |(span, rkey): (Span, u32)| Place {
+            region: OFFERED | u64::from(rkey),
+            offset: span.address as u64,
+        };
+        Answer {
+            objects: false,
+            write_to: self.landing.map(place).unwrap_or_default(),
+            window: self.landing().map_or(0, |span| span.len as u64),
+            read_from: Place { region: self.lkey.map_or(0, |_| OFFERED), offset: 0 },
+        }
+    }
+
+    pub fn landing(&self) -> Option<Span> {
+        self.landing.map(|(span, _)| span)
     }
 }
 
@@ -87,7 +96,7 @@ impl Call<'_> {
             };
             peer.rdma.as_mut().map(connect).transpose().map(drop).or_else(|cause| give_up(peer, &cause))?;
         }
-        self.signal(Round::Done, 0, |index, _| both[index])?;
+        self.signal(Round::Done, |index, _| both[index].then_some(0))?;
         for pair in self.peers.iter_mut().filter_map(|peer| peer.rdma.as_mut()) {
             // SAFETY: it has no bytes.
             unsafe { pair.write(Span::EMPTY, 0, 0, 0)? };
@@ -112,7 +121,9 @@ impl Call<'_> {
         let keys = |buffer: &Buffer| nic.keys(buffer.region.as_ref()?);
         let (input, output) = (&plan.input, plan.output());
         let mut offers = vec![Offer::default(); self.peers.len()];
-        let chunk = (STAGING / (DEPTH * self.peers.len())).clamp(16 << 10, 1 << 20);
+        let staging = self.channel.memory.host_budget(STAGING);
+        let chunk = (staging / (DEPTH * self.peers.len())).clamp(16 << 10, 1 << 20);
+        let window = (staging / self.peers.len()).max(64 << 10);
         for (offer, peer) in offers.iter_mut().zip(self.peers.iter()).filter(|(_, peer)| peer.rdma.is_some())
         {
             let mut stage = |len| {
@@ -136,7 +147,7 @@ impl Call<'_> {
             {
                 let landing = match keys(&output) {
                     Some(keys) => Some((share.receive, keys)),
-                    None if output.region.is_none() => stage(share.receive.len)?,
+                    None if output.region.is_none() => stage(share.receive.len.min(window))?,
                     None => None,
                 };
                 offer.landing = landing.map(|(span, (_, rkey))| (span, rkey));
@@ -145,18 +156,22 @@ impl Call<'_> {
         Ok(offers)
     }
 
-    /// Takes the blocks that both ends have offered RDMA for out of the stream, and writes the outgoing ones.
-    pub(super) fn write_rdma(&mut self, offers: &[Offer]) -> Result<()> {
-        if offers.is_empty() {
-            return Ok(());
-        }
+    /// Takes the blocks that both ends have offered RDMA for out of the stream.
+    pub(super) fn choose_rdma(&mut self, offers: &[Offer]) {
         for (offer, share) in offers.iter().zip(self.peers.iter_mut().map(|peer| &mut peer.share)) {
-            if offer.lkey.is_some() && share.answer.write_to.region != 0 {
+            if offer.lkey.is_some() && share.answer.write_to.region != 0 && share.answer.window > 0 {
                 share.outgoing = Path::Rdma;
             }
             if offer.landing.is_some() && share.answer.read_from.region != 0 {
                 share.incoming = Path::Rdma;
             }
+        }
+    }
+
+    /// Writes each landing's `pass`th load. Where it is the output itself, there is only one.
+    pub(super) fn write_rdma(&mut self, offers: &[Offer], pass: usize) -> Result<()> {
+        if offers.is_empty() {
+            return Ok(());
         }
         let Self { peers, copier, wait, channel, .. } = self;
         let mut written = vec![0; peers.len()];
@@ -169,7 +184,9 @@ impl Call<'_> {
                 return Ok(Step::Done);
             };
             let most = staging.map_or(LARGEST_WRITE, |staging| staging.len / DEPTH);
-            let (mut next, to) = (peer.share.send.part(written[index], most), peer.share.answer.write_to);
+            let (to, window) = (peer.share.answer.write_to, peer.share.answer.window as usize);
+            let mut next =
+                peer.share.send.part(pass.saturating_mul(window), window).part(written[index], most);
             match pair.in_flight().map_err(|error| channel.membership.explain(error, &[peer.rank]))? {
                 0 if next.len == 0 => return Ok(Step::Done),
                 count if count < DEPTH && next.len > 0 => {}
@@ -189,18 +206,5 @@ impl Call<'_> {
             written[index] += next.len;
             Ok(Step::Moved)
         })
-    }
-
-    /// Moves the blocks that landed in the pool on to an output that is not in it.
-    pub(super) fn unload_rdma(&mut self, offers: &[Offer]) -> Result<()> {
-        for (index, offer) in offers.iter().enumerate() {
-            let share = &self.peers[index].share;
-            if let Some((landing, _)) =
-                offer.landing.filter(|(landing, _)| share.incoming == Path::Rdma && *landing != share.receive)
-            {
-                self.copy(share.receive, landing)?;
-            }
-        }
-        Ok(())
     }
 }

@@ -53,10 +53,11 @@ impl Call<'_> {
                 return Ok(Step::Moved);
             }
             let Some(link) = &mut peer.link else { return Ok(Step::Idle) };
-            let flushed = link.flush();
             if peer.share.frame.is_none() {
-                peer.share.frame = link.receive().map_err(|error| error.or_blame(peer.rank))?;
+                link.receive(&mut peer.share.frame).map_err(|error| error.or_blame(peer.rank))?;
             }
+            // After the look, whose cache miss can then overlap the post's. A flush has a fence.
+            let flushed = link.flush();
             match &peer.share.frame {
                 Some(frame) if frame.words[0] != stamp => {
                     Err(Error::other(format!("rank {} sent a frame of another call", peer.rank))
@@ -68,15 +69,10 @@ impl Call<'_> {
         })
     }
 
-    /// A round that says only "so far, so good" to the peers that `with` picks.
-    pub(super) fn signal(
-        &mut self,
-        round: Round,
-        value: u64,
-        with: impl Fn(usize, &Peer) -> bool,
-    ) -> Result<()> {
+    /// A round that says "so far, so good", and one word more, to the peers for which `word` gives one.
+    pub(super) fn signal(&mut self, round: Round, word: impl Fn(usize, &Peer) -> Option<u64>) -> Result<()> {
         self.round(round, |index, peer, stamp| {
-            Ok(with(index, peer).then_some(([stamp, value, 0, 0, 0, 0, 0], Span::EMPTY)))
+            Ok(word(index, peer).map(|word| ([stamp, word, 0, 0, 0, 0, 0], Span::EMPTY)))
         })
     }
 

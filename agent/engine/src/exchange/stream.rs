@@ -6,7 +6,7 @@ use crossdock_core::Result;
 use crossdock_cuda::StreamFence;
 use crossdock_memory::Span;
 
-use super::Path;
+use super::{Path, Share};
 use crate::Call;
 use crate::copy::{Copier, Ticket};
 use crate::link::Link;
@@ -15,6 +15,8 @@ use crate::wait::Step;
 /// The most pinned memory for all of a call's chunks, unless that would make them too small to be fast.
 const STAGING: usize = 32 << 20;
 const CHUNK: std::ops::RangeInclusive<usize> = 32 << 10..=2 << 20;
+/// A few microseconds' work, so that a link that becomes ready does not wait long.
+const OWN_PIECE: usize = 64 << 10;
 
 /// One direction of one pair.
 struct Half {
@@ -34,9 +36,20 @@ pub(super) struct Flow {
     incoming: Half,
 }
 
+impl Flow {
+    /// Drops the blocks that have found another path since the flow was made.
+    pub fn keep_streams(&mut self, share: &Share) {
+        for (half, path) in [(&mut self.outgoing, share.outgoing), (&mut self.incoming, share.incoming)] {
+            if path != Path::Stream {
+                half.block = Span::EMPTY;
+            }
+        }
+    }
+}
+
 impl Half {
-    fn new(block: Span, path: Path) -> Self {
-        let block = if path == Path::Stream { block } else { Span::EMPTY };
+    fn new(block: Span, streamed: bool) -> Self {
+        let block = if streamed { block } else { Span::EMPTY };
         Self { block, moved: 0, staging: Span::EMPTY, staged: 0, tickets: [0; 2] }
     }
 
@@ -108,22 +121,21 @@ impl Half {
 }
 
 impl Call<'_> {
-    /// A flow for each peer, with its chunks; none if no block is streamed.
-    pub(super) fn flows(&mut self) -> Result<Vec<Flow>> {
+    /// A flow for each peer, with its chunks; none if `picks` streams no outgoing or incoming block.
+    pub(super) fn flows_for(&mut self, picks: impl Fn(&Share) -> [bool; 2]) -> Result<Vec<Flow>> {
         let shares = || self.peers.iter().map(|peer| &peer.share);
-        if !shares().any(|share| share.outgoing == Path::Stream || share.incoming == Path::Stream) {
+        if !shares().any(|share| picks(share).contains(&true)) {
             return Ok(Vec::new());
         }
-        let flow = |share: &super::Share| Flow {
-            outgoing: Half::new(share.send, share.outgoing),
-            incoming: Half::new(share.receive, share.incoming),
+        let flow = |share: &Share| Flow {
+            outgoing: Half::new(share.send, picks(share)[0]),
+            incoming: Half::new(share.receive, picks(share)[1]),
         };
         let mut flows: Vec<Flow> = shares().map(flow).collect();
         let halves = flows.iter_mut().flat_map(|flow| [&mut flow.outgoing, &mut flow.incoming]);
         let staged: Vec<&mut Half> = halves.filter(|half| half.needs_staging()).collect();
         if let (false, Some(stream)) = (staged.is_empty(), self.copier.stream) {
-            let budget =
-                self.channel.memory.spec.host_limit.map_or(STAGING, |limit| STAGING.min(limit as usize / 8));
+            let budget = self.channel.memory.host_budget(STAGING);
             let most = (budget / (2 * staged.len())).clamp(*CHUNK.start(), *CHUNK.end());
             let len = |half: &Half| 2 * most.min(half.block.len).next_multiple_of(256);
             let mut block =
@@ -139,20 +151,12 @@ impl Call<'_> {
         Ok(flows)
     }
 
-    pub(super) fn stream(&mut self, flows: &mut [Flow]) -> Result<()> {
+    /// Whenever a link is not ready, copies a piece of `own`, and takes that off its target and source.
+    pub(super) fn stream(&mut self, flows: &mut [Flow], mut own: Option<&mut [Span; 2]>) -> Result<()> {
         if flows.is_empty() {
             return Ok(());
         }
         let Self { peers, copier, wait, channel, .. } = self;
-        for (flow, peer) in flows.iter_mut().zip(peers.iter()) {
-            // RDMA may have taken a block over since the flows were made.
-            let halves =
-                [(&mut flow.outgoing, peer.share.outgoing), (&mut flow.incoming, peer.share.incoming)];
-            halves
-                .into_iter()
-                .filter(|(_, path)| *path == Path::Rdma)
-                .for_each(|(half, _)| half.block = Span::EMPTY);
-        }
         wait.drive(peers, channel.me, |index, peer| {
             let (Flow { outgoing, incoming }, Some(link)) = (&mut flows[index], &mut peer.link) else {
                 return Ok(Step::Idle);
@@ -164,7 +168,16 @@ impl Call<'_> {
                     if incoming.is_done() { Step::Idle } else { incoming.receive(link, copier)? },
                 )
             };
-            Ok(if outgoing.is_done() && incoming.is_done() { Step::Done } else { sent.max(received) })
+            match (sent.max(received), &mut own) {
+                _ if outgoing.is_done() && incoming.is_done() => Ok(Step::Done),
+                (Step::Idle, Some([to, from])) if from.len > 0 => {
+                    // SAFETY: they are checked parts of the caller's buffers.
+                    unsafe { copier.deliver(*to, from.part(0, OWN_PIECE))? };
+                    (*to, *from) = (to.part(OWN_PIECE, usize::MAX), from.part(OWN_PIECE, usize::MAX));
+                    Ok(Step::Moved)
+                }
+                (step, _) => Ok(step),
+            }
         })
     }
 }

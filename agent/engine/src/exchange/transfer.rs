@@ -10,12 +10,13 @@ use super::answer::Scratch;
 use super::round::Round;
 use super::{Path, Plan, Share};
 use crate::Call;
+use crate::channel::Peer;
 
 /// Host bytes copied between looks at the deadline and the epoch: a few milliseconds' worth.
-const STRIDE: usize = 32 << 20;
+pub(super) const STRIDE: usize = 32 << 20;
 
 impl Call<'_> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn copy(&mut self, to: Span, from: Span) -> Result<()> {
         let len = from.len.min(to.len);
         let stride = if to.kind.gpu().or(from.kind.gpu()).is_some() { usize::MAX } else { STRIDE };
@@ -25,7 +26,7 @@ impl Call<'_> {
             }
             // SAFETY: each span is a checked part of the caller's buffers, of a link, or of a peer's
             // region that this call keeps mapped; and the call waits for its copies before it returns.
-            unsafe { self.copier.copy(to.part(offset, stride), from.part(offset, stride))? };
+            unsafe { self.copier.deliver(to.part(offset, stride), from.part(offset, stride))? };
         }
         Ok(())
     }
@@ -34,7 +35,8 @@ impl Call<'_> {
     pub(super) fn copy_inline(&mut self) -> Result<()> {
         for index in 0..self.peers.len() {
             if let Share { incoming: Path::Inline, receive, inline, .. } = self.peers[index].share {
-                self.copy(receive, inline)?;
+                // SAFETY: as in `copy`. An inline block is too small to need a look at the deadline.
+                unsafe { self.copier.copy(receive, inline)? };
             }
         }
         Ok(())
@@ -65,9 +67,8 @@ impl Call<'_> {
 
     /// Fails if a peer whose input this rank has read may have changed it meanwhile.
     pub(super) fn check_sources(&mut self) -> Result<()> {
-        for peer in
-            self.peers.iter_mut().filter(|peer| matches!(peer.share.incoming, Path::Pull | Path::Delegated))
-        {
+        let was_read = |path| matches!(path, Path::Pull | Path::Delegated | Path::Relay | Path::Fetch);
+        for peer in self.peers.iter_mut().filter(|peer| was_read(peer.share.incoming)) {
             if peer.shm().is_some_and(|link| link.peer_gave_up()) {
                 // It has reported its cause, which will be the group's.
                 self.wait.until(|| Ok(false))?;
@@ -81,7 +82,15 @@ impl Call<'_> {
         if self.peers[me].share.incoming == Path::Delegated {
             return self.delegate(plan);
         }
+        if let Some(relay) = &scratch.relay {
+            return self.relay_up(plan, relay);
+        }
+        let bytes =
+            |block: fn(&Share) -> Span| self.peers.iter().map(|peer| block(&peer.share).len).sum::<usize>();
+        self.copier.outgrows_cache =
+            bytes(|share| share.send).max(bytes(|share| share.receive)) >= self.channel.cache_room;
         self.copy_inline()?;
+        let mut refusal = None;
         for index in (me + 1..size).chain(0..me) {
             let Share { send, receive, answer, outgoing, incoming, .. } = self.peers[index].share;
             if outgoing == Path::Push {
@@ -92,19 +101,33 @@ impl Call<'_> {
                 let from = self.reach(index, answer.read_from, receive.len)?;
                 self.copy(receive, from)?;
             }
+            refusal = self.fetch(index)?.or(refusal);
         }
         self.fill_windows(0)?;
-        self.copy_own()?;
-        self.copier.flush()?;
-        self.write_rdma(&scratch.offers)?;
-        self.stream(&mut scratch.flows)?;
+        let Share { receive, send, .. } = self.peers[me].share;
+        let (mut own, on_host) = ([receive, send], self.copier.stream.is_none());
+        if !on_host {
+            self.copy_own()?;
+            self.copier.flush()?;
+        }
+        self.choose_rdma(&scratch.offers);
+        self.write_rdma(&scratch.offers, 0)?;
+        scratch
+            .flows
+            .iter_mut()
+            .zip(self.peers.iter())
+            .for_each(|(flow, peer)| flow.keep_streams(&peer.share));
+        self.stream(&mut scratch.flows, on_host.then_some(&mut own))?;
+        if on_host {
+            self.copy(own[0], own[1])?;
+        }
         self.finish_copies()?;
         self.check_sources()?;
-        self.signal(Round::Done, 0, |_, peer| {
-            peer.share.outgoing.is_direct() || peer.share.incoming.is_direct()
+        self.signal(Round::Done, |_, Peer { share, .. }| {
+            (share.outgoing.is_direct() || share.incoming.is_direct()).then_some(share.unfetched.into())
         })?;
-        self.unload_rdma(&scratch.offers)?;
-        self.drain_windows(&scratch.windows)
+        self.stream_unfetched(refusal)?;
+        self.drain_windows(&scratch)
     }
 
     /// Writes each window's `pass`th load.
@@ -126,25 +149,36 @@ impl Call<'_> {
         Ok(())
     }
 
-    /// Empties the windows, and has them filled again until every block has passed.
-    fn drain_windows(&mut self, windows: &[Span]) -> Result<()> {
+    /// Empties the windows, on the GPU and behind the NIC, and has them filled again until every block has passed.
+    fn drain_windows(&mut self, scratch: &Scratch) -> Result<()> {
+        let window = |index: usize, share: &Share| match share.incoming {
+            Path::Window => Some(scratch.windows[index]),
+            Path::Rdma => scratch.offers[index].landing().filter(|landing| *landing != share.receive),
+            _ => None,
+        };
         for pass in 0.. {
-            for (index, &window) in windows.iter().enumerate() {
-                self.copy(self.peers[index].share.receive.part(pass * window.len, window.len), window)?;
+            for index in 0..self.peers.len() {
+                let share = &self.peers[index].share;
+                if let Some(window) = window(index, share) {
+                    self.copy(share.receive.part(pass * window.len, window.len), window)?;
+                }
             }
             self.finish_copies()?;
-            let more = |index: usize, share: &Share| {
-                (share.incoming == Path::Window && share.receive.len > (pass + 1) * windows[index].len)
-                    || (share.outgoing == Path::Window
-                        && share.send.len > (pass + 1).saturating_mul(share.answer.window as usize))
+            let more = |index: usize, Peer { share, .. }: &Peer| {
+                let outlasts = |block: Span, window: usize| block.len > (pass + 1).saturating_mul(window);
+                let incoming = window(index, share).is_some_and(|window| outlasts(share.receive, window.len));
+                let outgoing = matches!(share.outgoing, Path::Window | Path::Rdma)
+                    && outlasts(share.send, share.answer.window as usize);
+                (incoming || outgoing).then_some(0)
             };
-            if !self.peers.iter().enumerate().any(|(index, peer)| more(index, &peer.share)) {
+            if self.peers.iter().enumerate().all(|(index, peer)| more(index, peer).is_none()) {
                 break;
             }
-            self.signal(Round::Drained, 0, |index, peer| more(index, &peer.share))?;
+            self.signal(Round::Drained, more)?;
             self.fill_windows(pass + 1)?;
+            self.write_rdma(&scratch.offers, pass + 1)?;
             self.finish_copies()?;
-            self.signal(Round::Done, 0, |index, peer| more(index, &peer.share))?;
+            self.signal(Round::Done, more)?;
         }
         Ok(())
     }

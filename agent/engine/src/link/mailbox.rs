@@ -55,6 +55,17 @@ pub(super) struct Mailbox {
     received: u32,
 }
 
+/// Starts a payload on its way from the peer's cache while the headers are checked.
+#[inline]
+fn prefetch(_payload: Span) {
+    #[cfg(target_arch = "x86_64")]
+    for offset in (0.._payload.len.min(1024)).step_by(FRAME) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 has it, and it cannot fault.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(_payload.pointer().wrapping_add(offset).cast()) };
+    }
+}
+
 impl Mailbox {
     pub fn open(fd: impl AsFd, layout: Layout, lower: bool) -> std::io::Result<Self> {
         let mapping = Mapping::new(fd, layout.len())?;
@@ -99,12 +110,14 @@ impl Mailbox {
     }
 
     #[inline]
-    pub fn receive(&mut self) -> Result<Option<Frame>> {
+    pub fn receive(&mut self, frame: &mut Option<Frame>) -> Result<()> {
         let (head, room) = self.slot(self.theirs, self.received);
-        let Some((words, len)) = head.receive(self.received) else { return Ok(None) };
+        let Some((words, len)) = head.receive(self.received) else { return Ok(()) };
         let payload = room.get(0, len).ok_or_else(|| malformed("a frame larger than its slot"))?;
+        prefetch(payload);
         self.received = self.received.wrapping_add(1);
-        Ok(Some(Frame { words, payload }))
+        *frame = Some(Frame { words, payload });
+        Ok(())
     }
 
     /// At most a quarter of the ring, so that the two sides work at once.

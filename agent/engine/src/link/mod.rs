@@ -74,9 +74,13 @@ impl Link {
         either!(self, link => link.flush())
     }
 
+    /// Sets `frame` if one has come. Returning it would cost a small call a tenth of its time in moves.
     #[inline]
-    pub fn receive(&mut self) -> Result<Option<Frame>> {
-        either!(self, link => link.receive())
+    pub fn receive(&mut self, frame: &mut Option<Frame>) -> Result<()> {
+        match self {
+            Self::Shm(link) => link.receive(frame),
+            Self::Tcp(link) => link.receive().map(|received| *frame = received),
+        }
     }
 
     /// Streams a start of `bytes`, and returns its length.

@@ -188,8 +188,8 @@ impl ShmLink {
     }
 
     #[inline]
-    pub(super) fn receive(&mut self) -> Result<Option<Frame>> {
-        self.mailbox()?.receive()
+    pub(super) fn receive(&mut self, frame: &mut Option<Frame>) -> Result<()> {
+        self.mailbox()?.receive(frame)
     }
 
     pub(super) unsafe fn write(&mut self, bytes: Span, copier: &mut Copier) -> Result<usize> {
@@ -210,7 +210,7 @@ impl ShmLink {
         let unread = mailbox.readable().part(0, bytes.len);
         if unread.len > 0 {
             // SAFETY: the caller vouches for the bytes, and the peer has written this part of the ring.
-            unsafe { copier.copy(bytes, unread)? };
+            unsafe { copier.deliver(bytes, unread)? };
             mailbox.side().count_read(unread.len);
             self.unrung = true;
             self.flush();

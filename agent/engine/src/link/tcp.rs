@@ -4,6 +4,7 @@
 
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd};
 
 use crossdock_core::Result;
 use crossdock_core::frame::Words;
@@ -20,7 +21,10 @@ const FRAME: usize = 64;
 /// Read with a frame in the hope that it is the whole payload, which saves a system call.
 const READ_AHEAD: usize = 16 << 10;
 /// The most for one system call, so that the other direction and the other peers get their turn.
-const BURST: usize = 512 << 10;
+const BURST: usize = 2 << 20;
+/// The most that waits in the socket without having been sent. More would only leave the cache before its
+/// turn. Unlike a small send buffer, this does not limit what is in flight on a long link.
+const BACKLOG: libc::c_int = 64 << 10;
 
 pub(crate) struct TcpLink {
     pub(super) socket: Private,
@@ -39,6 +43,9 @@ pub(crate) struct TcpLink {
 
 impl TcpLink {
     pub fn new(socket: Private, size: usize) -> Self {
+        let (fd, value) = (socket.as_fd().as_raw_fd(), std::ptr::from_ref(&BACKLOG).cast());
+        // SAFETY: the option takes an int. Only speed depends on it.
+        unsafe { libc::setsockopt(fd, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, value, 4) };
         Self {
             socket,
             closed: false,
