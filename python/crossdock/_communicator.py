@@ -124,6 +124,8 @@ class Communicator:
         Returns the blocks received, in source order, and the rows in each. They are in the start of `out`
         if that is given, and otherwise in pool memory. `recv_splits`, if given, is checked.
         """
+        if done := self._native.all_to_all_numpy(x, splits, out, recv_splits, timeout):
+            return done if out is None else (_first_rows(out, sum(done[1])), done[1])
         try:
             adapter = ADAPTERS[type(x)]
             source = adapter.describe(x)

@@ -118,7 +118,7 @@ pub fn device(ordinal: i64) -> Device {
     u32::try_from(ordinal).map_or(Device::Cpu, Device::Cuda)
 }
 
-/// An array as `_arrays.py` describes it: `(memory, shape, dtype, GPU or -1, stream, owner)`. The memory is
+/// An array as `_arrays` describes it: `(memory, shape, dtype, GPU or -1, stream, owner)`. The memory is
 /// an address, or an object with a contiguous buffer. The caller's tuple keeps it alive.
 pub struct Operand<'py> {
     dtype: Bound<'py, DType>,
@@ -129,6 +129,11 @@ pub struct Operand<'py> {
 }
 
 impl<'py> Operand<'py> {
+    #[inline]
+    pub fn on_host(dtype: Bound<'py, DType>, address: usize, shape: Counts) -> Self {
+        Self { dtype, address, shape, device: Device::Cpu, stream: 0 }
+    }
+
     #[inline]
     pub fn read(value: &Bound<'py, PyAny>) -> Result<Self> {
         let read = || {
@@ -161,13 +166,13 @@ impl<'py> Operand<'py> {
 
     #[inline]
     pub fn view(&self) -> Result<View<'_>> {
-        // SAFETY: `_arrays.py` took address, shape and stream from one contiguous array, which it holds.
+        // SAFETY: address, shape and stream were taken from one contiguous array, which the caller holds.
         unsafe { View::from_raw(self.address, &self.dtype.get().0, &self.shape, self.device, self.stream) }
     }
 
     #[inline]
     pub fn view_mut(&self) -> Result<ViewMut<'_>> {
-        // SAFETY: `_arrays.py` checks that an output is writable.
+        // SAFETY: whoever described an output has checked that it is writable.
         self.view().map(|view| unsafe { ViewMut::assume_writable(view) })
     }
 }

@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use crate::arguments::{self, DType, Operand, counts};
 use crate::array::Array;
 use crate::call::{blocking, raise};
+use crate::numpy_arrays;
 
 #[pyclass(frozen, module = "crossdock._native")]
 pub struct Communicator(pub crossdock::Communicator);
@@ -66,6 +67,29 @@ impl Communicator {
     pub fn timeout(&self, op: Op, value: &Any<'_>) -> PyResult<Option<Duration>> {
         self.checked(value.py(), op, None, arguments::timeout(value))
     }
+
+    #[inline]
+    fn exchange(
+        &self,
+        x: &Operand<'_>,
+        out: Option<&Operand<'_>>,
+        splits: &Any<'_>,
+        recv_splits: &Any<'_>,
+        timeout: &Any<'_>,
+    ) -> PyResult<(Option<Array>, Vec<usize>)> {
+        let (py, timeout) = (timeout.py(), self.timeout(Op::AllToAll, timeout)?);
+        let splits = self.checked(py, Op::AllToAll, timeout, counts("splits", splits))?;
+        let recv_splits = self.checked(py, Op::AllToAll, timeout, counts("recv_splits", recv_splits))?;
+        let x = self.checked(py, Op::AllToAll, timeout, x.view())?;
+        let out = self.checked(py, Op::AllToAll, timeout, out.map(Operand::view_mut).transpose())?;
+        blocking(py, timeout, |limits| {
+            let options = AllToAll { splits: splits.as_deref(), recv_splits: recv_splits.as_deref(), limits };
+            match out {
+                Some(out) => self.0.all_to_all_into(x, out, options).map(|rows| (None, rows)),
+                None => self.0.all_to_all_with(x, options).map(|(array, rows)| (Some(array.into()), rows)),
+            }
+        })
+    }
 }
 
 #[pymethods]
@@ -96,25 +120,27 @@ impl Communicator {
         recv_splits: &Any<'_>,
         timeout: &Any<'_>,
     ) -> PyResult<(Option<Array>, Vec<usize>)> {
-        let (py, timeout) = (x.py(), self.timeout(Op::AllToAll, timeout)?);
-        let read = || {
-            Ok((
-                Operand::read(x)?,
-                Operand::read_optional(out)?,
-                counts("splits", splits)?,
-                counts("recv_splits", recv_splits)?,
-            ))
-        };
-        let (x, out, splits, recv_splits) = self.checked(py, Op::AllToAll, timeout, read())?;
-        let views = || Ok((x.view()?, out.as_ref().map(Operand::view_mut).transpose()?));
-        let (x, out) = self.checked(py, Op::AllToAll, timeout, views())?;
-        blocking(py, timeout, |limits| {
-            let options = AllToAll { splits: splits.as_deref(), recv_splits: recv_splits.as_deref(), limits };
-            match out {
-                Some(out) => self.0.all_to_all_into(x, out, options).map(|rows| (None, rows)),
-                None => self.0.all_to_all_with(x, options).map(|(array, rows)| (Some(array.into()), rows)),
-            }
-        })
+        let arrays = Operand::read(x).and_then(|x| Ok((x, Operand::read_optional(out)?)));
+        let (x, out) = self.checked(x.py(), Op::AllToAll, self.timeout(Op::AllToAll, timeout)?, arrays)?;
+        self.exchange(&x, out.as_ref(), splits, recv_splits, timeout)
+    }
+
+    /// The same for ordinary NumPy arrays, giving `out` or a NumPy array. `None`, having done nothing, for others.
+    fn all_to_all_numpy<'py>(
+        &self,
+        x: &Any<'py>,
+        splits: &Any<'py>,
+        out: &Any<'py>,
+        recv_splits: &Any<'py>,
+        timeout: &Any<'py>,
+    ) -> PyResult<Option<(Any<'py>, Vec<usize>)>> {
+        let Some((x, dtype)) = numpy_arrays::read(x, false) else { return Ok(None) };
+        let target = numpy_arrays::read(out, true).map(|(target, _)| target);
+        if target.is_none() && !out.is_none() {
+            return Ok(None);
+        }
+        let (array, rows) = self.exchange(&x, target.as_ref(), splits, recv_splits, timeout)?;
+        Ok(Some((array.map_or_else(|| Ok(out.clone()), |array| numpy_arrays::wrap(array, dtype))?, rows)))
     }
 
     /// Any other collective, by name. `counts` is its splits or `recv_splits`, and `choice` its root or op.

@@ -7,6 +7,7 @@ mod array;
 mod call;
 mod communicator;
 mod dlpack;
+mod numpy_arrays;
 mod rendezvous;
 
 use std::ffi::OsString;
@@ -28,6 +29,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(allocator::serve_torch_allocator, module)?)?;
     module.add_function(wrap_pyfunction!(communicator::init, module)?)?;
     module.add_function(wrap_pyfunction!(dlpack::read_capsule, module)?)?;
+    module.add_function(wrap_pyfunction!(numpy_arrays::use_numpy, module)?)?;
     module.add_class::<rendezvous::CancelToken>()?;
     module.add_function(wrap_pyfunction!(rendezvous::cleanup, module)?)?;
     module.add_function(wrap_pyfunction!(rendezvous::recv, module)?)?;

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from crossdock._arrays import Operand
-from crossdock._native import Array, DType
+from crossdock._native import Array, DType, use_numpy
 
 
 class _DTypes(dict[np.dtype[Any], DType]):
@@ -18,6 +18,7 @@ class _DTypes(dict[np.dtype[Any], DType]):
 
 
 DTYPES = _DTypes()
+use_numpy(DTYPES)
 
 
 def describe(x: Any) -> Operand:
@@ -36,8 +37,7 @@ def describe_out(x: Any) -> Operand:
 
 
 def wrap(array: Array, like: Any) -> Any:
-    # Not through wrap_as, since a call more shows in a small exchange.
-    return np.ndarray(array.shape, like.dtype, array)  # type: ignore[arg-type]
+    return wrap_as(array, like.dtype)
 
 
 def wrap_as(array: Array, dtype: np.dtype[Any]) -> Any:
