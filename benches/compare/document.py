@@ -12,7 +12,9 @@ def figure(value: float) -> str:
 
 def table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     line = "| {} |".format
-    return "\n".join([line(" | ".join(heads)), "|---|" + "--:|" * (len(heads) - 1), *(line(" | ".join(r)) for r in rows)])
+    return "\n".join(
+        [line(" | ".join(heads)), "|---|" + "--:|" * (len(heads) - 1), *(line(" | ".join(r)) for r in rows)]
+    )
 
 
 def section(document: Path, suite: str) -> re.Match[str]:

@@ -22,9 +22,9 @@ def test_calls_follow_the_callers_stream(shared, path, pooled_in, given_out):
     def _(comm):
         import torch
 
-        for slow in (0, 1):
+        for slow, size in ((0, 2**20), (1, 2**20), (0, 2**10), (1, 2**16)):
             with torch.cuda.stream(torch.cuda.Stream()):
-                x, out = (torch.zeros(2**20, dtype=torch.int32, device="cuda") for _ in range(2))
+                x, out = (torch.zeros(size, dtype=torch.int32, device="cuda") for _ in range(2))
                 x = path.pooled(comm, x) if pooled_in else x
                 out = {None: None, "plain": out, "pool": path.pooled(comm, out)}[given_out]
                 if comm.rank == slow:
@@ -34,7 +34,7 @@ def test_calls_follow_the_callers_stream(shared, path, pooled_in, given_out):
                     out.fill_(-1)
                 result, _ = comm.all_to_all(x, out=out)
                 x.fill_(-2)
-                assert result.view(2, -1).sum(1).tolist() == [2**19, 2**20]
+                assert result.view(2, -1).sum(1).tolist() == [size // 2, size]
 
 
 def test_a_freed_block_waits_for_the_streams_that_used_it(shared):
@@ -88,6 +88,23 @@ def test_windows_keep_plain_buffers_within_a_small_device_limit(fresh):
         call = lambda: comm.all_to_all(x, counts[comm.rank])
         raises(crossdock.OutOfMemoryError, call, "memory.deviceLimit", "16 MiB", ranks=[1, 2])
         comm.barrier()
+
+
+def test_small_plain_buffers_pass_through_pinned_memory_and_say_so(shared):
+    @shared(3).run
+    def _(comm):
+        import torch
+
+        directions = ("device_to_host", "host_to_device", "device_to_device")
+        copied = lambda: np.array([metric("copy_bytes_total", direction=direction) for direction in directions])
+        for counts in map(np.array, ([[0, 90_001, 5], [3, 7, 200_003], [0, 1, 0]], [[0, 0, 0], [0, 0, 1], [0, 9, 2]])):
+            block = lambda src, dst: (torch.arange(counts[src, dst], device="cuda") + src + 3 * dst).to(torch.uint8)
+            expected = torch.cat([block(source, comm.rank) for source in range(3)])
+            x = torch.cat([block(comm.rank, target) for target in range(3)])
+            out, before = torch.full((len(expected) + 9,), 77, dtype=torch.uint8, device="cuda"), copied()
+            assert torch.equal(comm.all_to_all(x, counts[comm.rank], out=out)[0], expected)
+            assert (out[len(expected) :] == 77).all() and set(comm.last_transports()) == {"self", "shm"}
+            assert (copied() - before).tolist() == [len(x), len(expected), 0]
 
 
 def test_each_pair_of_kinds_is_copied_and_counted_by_what_it_really_is(shared):

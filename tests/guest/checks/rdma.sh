@@ -11,7 +11,7 @@ as_user_with_memlock() {
 bench() {
   ranks=$1 kib=$2 options="--sizes $2Ki --buffers $3 --splits $4" before=$(packets)
   shift 4
-  group "$ranks" 'transport: Rdma'
+  group "$ranks" "transport: Rdma${memory:+, memory: $memory}"
   succeeds "$@" crossdock run -f group.yaml -- crossdock bench --json --seconds 0 $options
   jq -e "[.results[].ranks[].transports - [\"self\"]] == [range($ranks) | [\"rdma\"]]" output ||
     fail "not every rank reports rdma alone"
@@ -29,7 +29,10 @@ check_mixed_buffers() {
 }
 
 check_plain_buffers() {
-  bench 3 512 plain uneven
+  # The limit leaves each peer a landing of 170 KiB, so blocks take one, two or three loads.
+  memory='{hostLimit: 4Mi}'
+  bench 3 800 plain uneven
+  memory=
 }
 
 check_each_nodes_region_is_registered_once() {
