@@ -16,6 +16,7 @@ from cases import Case
 
 HERE = Path(__file__).resolve().parent
 UCX = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS="
+CROWDED = "--bind-to none --mca mpi_yield_when_idle 1"
 MPI_FLAGS = {
     "shm": ["--mca pml ob1 --mca btl self,sm", UCX + "self,sm"],
     "tcp": ["--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo"],
@@ -43,7 +44,7 @@ Times = dict[tuple[str, Case], float]
 def output(*command: object, stdin: str = "") -> str:
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
     done = subprocess.run(
-        list(map(str, command)), input=stdin, capture_output=True, text=True, env=environment, timeout=1800
+        list(map(str, command)), input=stdin, capture_output=True, text=True, env=environment, timeout=600
     )
     if done.returncode:
         sys.exit(f"{' '.join(map(str, command))[:300]} failed:\n{done.stderr[-3000:]}")
@@ -107,6 +108,8 @@ class Field:
     def mpi(self, jobs: list[tuple[str, Case]]) -> list[float]:
         """The best of Open MPI's transports for each job."""
         tools, best = install_mpi(), dict.fromkeys(jobs, float("inf"))
+        # Open MPI counts the machine's cores, not those that it was confined to.
+        crowded = CROWDED.split() * (self.ranks > len(os.sched_getaffinity(0)))
         for number, flags in enumerate(MPI_FLAGS[self.path]):
             turns = [job for job in jobs if number == 0 or job[0] != "copy"]
             plan = "".join(
@@ -114,7 +117,7 @@ class Field:
                 for mode, case in turns
             )
             start = [tools / "mpirun", "--allow-run-as-root", "--oversubscribe", "-n", self.ranks, *flags.split()]
-            text = output(*start, tools / "mpi_rank", self.device, self.seconds, stdin=plan)
+            text = output(*start, *crowded, tools / "mpi_rank", self.device, self.seconds, stdin=plan)
             for job, time in zip(turns, timings(text), strict=True):
                 best[job] = min(best[job], time)
         return list(best.values())
@@ -122,7 +125,7 @@ class Field:
     def measure(self, cells: Sequence[tuple[str, Case]]) -> Times:
         """One turn for each program."""
         times: Times = {}
-        for name, program in (("rust", self.rust), ("mpi", self.mpi), ("python", self.python)):
+        for name, program in (("mpi", self.mpi), ("rust", self.rust), ("python", self.python)):
             if own := [(row, case) for row, case in cells if ROWS[row][0] == name]:
                 times.update(zip(own, program([(ROWS[row][1], case) for row, case in own]), strict=True))
         return times

@@ -97,8 +97,8 @@ def measure(comm: crossdock.Communicator, name: str, device: str, seconds: float
             torch.cuda.synchronize()
         comm.barrier()
         for _ in range(min(max((32 << 20) // case.bytes, 5), 200) if round_ else 2):
-            out = None
             start = clock()
+            out = None
             out = call()
             samples.append(clock() - start)
         if round_ == 0:

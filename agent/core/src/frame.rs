@@ -46,6 +46,8 @@ pub mod flag {
     pub const SENDS_PLAIN: u32 = 1 << 12;
     pub const RECEIVES_POOLED: u32 = 1 << 13;
     pub const RECEIVES_PLAIN: u32 = 1 << 14;
+    /// The rank's host pool is pinned, and large enough to pass a small GPU call through.
+    pub const CAN_RELAY: u32 = 1 << 15;
 }
 
 /// The first round: what a rank tells one peer about its call.

@@ -108,7 +108,9 @@ pub struct Memory {
     pub exits_on_unconfirmed_failure: AtomicBool,
     grants: Arc<dyn Grants>,
     agent: Arc<dyn Agent>,
+    /// For the whole pod.
     host_limit: u64,
+    ranks_per_pod: u64,
     gpu_direct: GpuDirect,
     needs_rdma: bool,
     nic: OnceLock<Result<Arc<Nic>, String>>,
@@ -149,6 +151,7 @@ impl Memory {
             grants,
             agent,
             host_limit,
+            ranks_per_pod: group.ranks_per_pod.max(1).into(),
             gpu_direct: group.gpu_direct,
             needs_rdma: group.transport == TransportPolicy::Rdma,
             nic: OnceLock::new(),
@@ -329,7 +332,7 @@ impl Memory {
 
     /// How much of the `wanted` host memory a call may take for its own use, leaving most of the limit to arrays.
     pub(crate) fn host_budget(&self, wanted: usize) -> usize {
-        self.spec.host_limit.map_or(wanted, |limit| wanted.min(limit as usize / 8))
+        wanted.min((self.host_limit / 8 / self.ranks_per_pod) as usize)
     }
 
     /// Host memory on `node`, or on the default node.

@@ -59,6 +59,11 @@ impl Block {
         self.fence = Some(fence);
     }
 
+    /// For when the work that the fence covers is known to have ended. Its stream is then never touched again.
+    pub fn clear_fence(&mut self) {
+        self.fence = None;
+    }
+
     /// Frees it and reports damaged guard bytes. After a plain drop, the pool's next allocation does.
     pub fn free(mut self) -> Result<()> {
         self.give_back()

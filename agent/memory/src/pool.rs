@@ -93,6 +93,14 @@ struct State {
     fault: Option<Error>,
 }
 
+impl State {
+    /// Regions grow as they multiply. A few huge arrays do not make the next region large.
+    fn slack(&self) -> usize {
+        let regions = self.slots.iter().flatten().count();
+        (self.reserved / 8).min(regions * LEAST_REGION / 2).clamp(LEAST_REGION, MOST_SLACK)
+    }
+}
+
 pub struct Pool {
     source: Box<dyn Source>,
     observers: Arc<Observers>,
@@ -207,7 +215,7 @@ impl Pool {
             }
             // Whatever is idle now is too small, and would only count against the limit.
             self.trim();
-            let slack = (self.state.lock().reserved / 8).clamp(LEAST_REGION, MOST_SLACK);
+            let slack = self.state.lock().slack();
             // An exact size lets compute-sanitizer see an overrun of one byte.
             let exact = len.saturating_add(2 * debug::margin(self.modes)).clamp(1, extent);
             let (least, wanted) =

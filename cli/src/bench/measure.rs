@@ -69,13 +69,14 @@ pub fn measure(
         comm.barrier(None)?;
         // The first round opens links and grows pools, and is not counted.
         for _ in 0..if round == 0 { 2 } else { run } {
-            if !given {
-                output = Buffer::Heap(Vec::new());
-            }
             args.delay
                 .into_iter()
                 .for_each(|seconds| std::thread::sleep(std::time::Duration::from_secs_f64(seconds)));
             let start = Instant::now();
+            if !given {
+                // Freeing the last output is part of what a call costs.
+                output = Buffer::Heap(Vec::new());
+            }
             keep_gpu_busy(&scratch)?;
             if touches {
                 input.write(comm, pattern::dirty_lines)?;

@@ -75,7 +75,9 @@ impl Call<'_> {
             };
             let read_from = match outgoing {
                 Path::Pull => Some((input, send)),
-                Path::Relay => scratch.relay.as_ref().map(|relay| (&relay.buffer, relay.mirror(send))),
+                Path::Relay if send.len > 0 => {
+                    scratch.relay.as_ref().map(|relay| (&relay.buffer, relay.mirror(send)))
+                }
                 _ => to_leader.then_some((input, input.span)),
             };
             let mut place = |part: Option<(&Buffer, Span)>| match (part, peer.shm()) {

@@ -193,7 +193,9 @@ impl Call<'_> {
         let scratch = self.answer(plan, tally, exchange.expect)?;
         self.transfer(plan, scratch)?;
         self.exposed.clear();
-        self.held.clear();
+        for mut staging in self.held.drain(..).filter(|block| block.span().kind.gpu().is_none()) {
+            staging.clear_fence();
+        }
         self.mapped.clear();
         Ok(())
     }

@@ -73,9 +73,9 @@ impl Peer {
 impl Call<'_> {
     #[inline]
     pub(super) fn choose_paths(&mut self, plan: &Plan, tally: &Tally) -> Result<()> {
-        let for_all = match self.peers.len() {
-            size if delegate::applies(tally, size) => Some(Path::Delegated),
-            size => relay::applies(tally, size, &self.channel.memory).then_some(Path::Relay),
+        let for_all = match delegate::applies(tally, self.peers.len()) {
+            true => Some(Path::Delegated),
+            false => relay::applies(tally).then_some(Path::Relay),
         };
         for (index, peer) in self.peers.iter_mut().enumerate() {
             let share = &mut peer.share;

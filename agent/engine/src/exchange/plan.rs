@@ -6,7 +6,7 @@ use crossdock_core::verdict::Statement;
 use crossdock_core::{Error, Op, Result, splits};
 use crossdock_memory::{Block, Kind, Span};
 
-use super::{Exchange, Native, Path, Sends, Share};
+use super::{Exchange, Native, Path, Sends, Share, relay};
 use crate::memory::NO_STREAM;
 use crate::{Buffer, Call};
 
@@ -144,6 +144,9 @@ impl Call<'_> {
         plan.header.gpu = gpu.id;
         if self.channel.memory.shares_device_pool(gpu)? {
             plan.header.flags |= flag::POOL_SHARED;
+        }
+        if relay::is_possible(&self.channel.memory, self.peers.len()) {
+            plan.header.flags |= flag::CAN_RELAY;
         }
         Ok(())
     }

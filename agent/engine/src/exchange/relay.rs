@@ -29,17 +29,18 @@ impl Relay {
     }
 }
 
+/// Whether this rank could relay any call of `size` ranks. An input has at most `size` blocks of the largest size.
+pub(super) fn is_possible(memory: &Memory, size: usize) -> bool {
+    let room = MOST as usize * (size + 1);
+    size > 1 && memory.spec.pinned && memory.host_budget(room) == room
+}
+
 #[inline]
-pub(super) fn applies(tally: &Tally, size: usize, memory: &Memory) -> bool {
-    const NEEDED: u32 = flag::IN_DEVICE | flag::OUT_DEVICE | flag::ONE_NODE;
-    // An input has at most one block of the largest size for each rank.
-    let room = (tally.most_bytes() as usize).saturating_mul(size + 1);
+pub(super) fn applies(tally: &Tally) -> bool {
+    const NEEDED: u32 = flag::IN_DEVICE | flag::OUT_DEVICE | flag::ONE_NODE | flag::CAN_RELAY;
     tally.one_gpu
-        && size > 1
         && tally.all & (NEEDED | flag::IN_SHARED | flag::OUT_SHARED) == NEEDED
         && (1..=MOST).contains(&tally.most_bytes())
-        && memory.spec.pinned
-        && memory.host_budget(room) == room
 }
 
 impl Call<'_> {
