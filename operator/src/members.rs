@@ -8,7 +8,8 @@ use crate::pod::{Life, PodFacts};
 /// Which of the labelled pods may join.
 #[derive(Clone, Copy)]
 pub enum Eligible<'a> {
-    Any,
+    /// Those whose label has this value: the group's name, or for a replica's copy its original's.
+    Labelled(&'a str),
     /// With a template: those of the Job with this UID, and none before there is a Job.
     OfJob(Option<&'a str>),
 }
@@ -47,6 +48,14 @@ impl Members {
             && (job.is_none() || pod.controller.as_deref() != job)
         {
             return Err("has the group's label, but does not come from the group's template".into());
+        }
+        if let Eligible::Labelled(label) = eligible
+            && pod.label != label
+        {
+            return Err(format!(
+                "is labelled {}, and a replica's group has the same name as another; rename one of the groups",
+                pod.label
+            ));
         }
         let index = pod.index.clone()?;
         if index >= count {
@@ -93,7 +102,7 @@ mod tests {
         let members = Members::seat(
             &pods([pod("a", 0, 2), pod("z", 0, 1), pod("far", 2, 3), unindexed]),
             2,
-            Eligible::Any,
+            Eligible::Labelled("g"),
         );
         assert_eq!(members.seats["uid-z"], Ok(0));
         assert_eq!(
@@ -109,14 +118,22 @@ mod tests {
     #[test]
     fn a_replacement_supersedes_a_terminating_pod() {
         let old = PodFacts { life: Life::Terminating, ..pod("old", 0, 1) };
-        let before = Members::seat(&pods([old.clone()]), 1, Eligible::Any);
+        let before = Members::seat(&pods([old.clone()]), 1, Eligible::Labelled("g"));
         assert_eq!(before.seats["uid-old"], Ok(0));
-        let after = Members::seat(&pods([old, pod("new", 0, 2)]), 1, Eligible::Any);
+        let after = Members::seat(&pods([old, pod("new", 0, 2)]), 1, Eligible::Labelled("g"));
         assert_eq!((&after.seats["uid-new"], after.problems.len()), (&Ok(0), 0));
         let unseated: Vec<_> =
             after.unseated(&before).map(|(index, pod, _)| (index, &pod.name[..])).collect();
         assert_eq!(unseated, [(0, "old")]);
         assert_eq!(after.unseated(&after).count(), 0);
+    }
+
+    #[test]
+    fn a_replica_does_not_join_a_stranger_that_has_its_name() {
+        let members = Members::seat(&pods([pod("leader", 0, 1)]), 1, Eligible::Labelled("g-0"));
+        assert!(
+            members.holders.is_empty() && members.problems[0].starts_with("pod leader is labelled g, and")
+        );
     }
 
     #[test]

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep_until};
 use crate::Context;
 use crate::admission::Door;
 use crate::build::Valid;
-use crate::cache::{ChildKind, Observed, Slot};
+use crate::cache::{ChildKind, Observed, Slot, parent};
 use crate::epochs::StatusEpochs;
 use crate::members::{Eligible, Members};
 
@@ -43,8 +43,12 @@ impl Host {
 
     pub fn seat(&mut self, valid: &Valid, observed: &Observed) -> Arc<Members> {
         let job = observed.children.get(&ChildKind::Job).and_then(|child| child.job.as_ref());
-        let eligible =
-            if valid.has_template() { Eligible::OfJob(job.map(|job| &job.uid[..])) } else { Eligible::Any };
+        let label = parent(valid.group).unwrap_or(&self.slot.name);
+        let eligible = if valid.has_template() {
+            Eligible::OfJob(job.map(|job| &job.uid[..]))
+        } else {
+            Eligible::Labelled(label)
+        };
         let members = Arc::new(Members::seat(&observed.pods, valid.spec.pods(), eligible));
 
         // Another leader handed out an epoch that this coordinator does not know: start over from it.

@@ -48,7 +48,7 @@ impl Story {
         self.second += 1;
         let Self { observed, summary, adopting, second } = self;
         let valid = &Valid::new(&observed.group).unwrap();
-        let members = &Members::seat(&observed.pods, valid.spec.pods(), Eligible::Any);
+        let members = &Members::seat(&observed.pods, valid.spec.pods(), Eligible::Labelled("g"));
         let situation = Situation { valid, observed, members, summary, adopting: *adopting, obstacle: None };
         let status = running(&situation, Timestamp::from_second(*second).unwrap());
         let old = Arc::make_mut(&mut observed.group).status.replace(status.clone()).unwrap_or_default();

@@ -5,7 +5,7 @@ use crossdock_core::{Rank, Ranks};
 use crossdock_crds::status::{GroupStatus, Phase};
 
 use super::{READY, Situation};
-use crate::cache::JobState;
+use crate::cache::{JobState, parent};
 use crate::pod::Life;
 
 /// The reasons that are no cause for a warning.
@@ -94,6 +94,13 @@ fn replicated(situation: &Situation) -> Option<Verdict> {
         return Some(Verdict::new(Phase::Pending, "CreateFailed", obstacle));
     }
     let verdicts = replicas.iter().map(|(name, replica)| {
+        let is_stranger = |group| parent(group) != situation.valid.group.metadata.name.as_ref();
+        if replica.group.as_deref().is_some_and(is_stranger) {
+            return (
+                name,
+                Verdict::new(Phase::Pending, "", "another group has that name; rename one of them"),
+            );
+        }
         let known = replica.group.as_ref().and_then(|group| Verdict::kept(group.status.as_ref()?));
         (name, known.unwrap_or_else(|| Verdict::new(Phase::Pending, "", "it is being made")))
     });

@@ -90,7 +90,7 @@ class Lane:
             if self._thread.ident is None:
                 self._thread.start()
         self._queue.put(errand)
-        return Work(outputs, errand.outcome, errand.stream)
+        return Work(outputs, errand.outcome, errand.stream, tensors)
 
     def _serve(self) -> None:
         while errand := self._queue.get():

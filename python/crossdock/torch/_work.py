@@ -25,11 +25,17 @@ class Work(dist.Work):
     """One call. Without an `outcome`, it was already made on the caller's thread and stream."""
 
     def __init__(
-        self, outputs: list[torch.Tensor], outcome: Outcome = _DONE, stream: torch.cuda.Stream | None = None
+        self,
+        outputs: list[torch.Tensor],
+        outcome: Outcome = _DONE,
+        stream: torch.cuda.Stream | None = None,
+        inputs: list[torch.Tensor] | None = None,
     ) -> None:
         super().__init__()
         self._outputs, self._outcome, self._stream = outputs, outcome, stream
         self._future: Any = None
+        # Pool tensors know nothing of `record_stream`, so they are held until the caller's stream has waited.
+        self._inputs = inputs if stream is not None else None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Blocks until the peers have arrived. The current stream, not the host, then waits for the GPU."""
@@ -43,6 +49,7 @@ class Work(dist.Work):
             ) from None
         if self._stream is not None:
             torch.cuda.current_stream(self._stream.device).wait_event(event)
+            self._inputs = None
         return True
 
     def synchronize(self) -> None:
