@@ -73,7 +73,11 @@ def test_split_and_select_number_ranks_as_their_parent_does(shared, path):
         second = first.split(np.array([range(first.size)])[:, ::-1])
         if comm.rank in (1, 3):
             assert path.values(comm.select([3, 1]).all_to_all(path.array([comm.rank] * 2))[0]).tolist() == [3, 1]
-        return path.values(second.all_to_all(path.array([comm.rank] * second.size))[0]).tolist()
+        values = path.values(second.all_to_all(path.array([comm.rank] * second.size))[0]).tolist()
+        del first, second
+        # A rank that drops a communicator early must neither lose its peers' blocks nor end the epoch.
+        comm.barrier()
+        return values
 
     assert shared(4, path).run(rank) == [[0, 1, 3], [0, 1, 3], [2], [0, 1, 3]]
 

@@ -41,6 +41,7 @@ crate::function_table! {
         fn ncclCommInitRankConfig(*mut Handle, c_int, UniqueId, c_int, *mut Config) -> c_int;
         fn ncclCommGetAsyncError(Handle, *mut c_int) -> c_int;
         fn ncclCommFinalize(Handle) -> c_int;
+        fn ncclCommDestroy(Handle) -> c_int;
         fn ncclCommAbort(Handle) -> c_int;
         fn ncclCommRegister(Handle, Address, usize, *mut Handle) -> c_int;
         fn ncclCommDeregister(Handle, Handle) -> c_int;
@@ -260,11 +261,19 @@ impl Communicator {
         unsafe { (self.nccl.table.ncclCommDeregister)(self.handle, registration) };
     }
 
-    /// Starts to flush what has been sent; that is done once the communicator is ready again.
+    /// Starts to shut down. Once the communicator is ready again, it can be destroyed.
     pub fn finalize(&mut self) -> Result<()> {
         let _entered = self.gpu.enter()?;
         // SAFETY: the handle is live.
         self.nccl.check("shutdown", unsafe { (self.nccl.table.ncclCommFinalize)(self.handle) })
+    }
+
+    /// Frees it once its proxy thread has sent all that finished kernels left there. `finalize` does not wait
+    /// for that, and an abort drops it. This can hang.
+    pub fn destroy(self) {
+        let _entered = self.gpu.enter();
+        // SAFETY: the handle is live, and consumed here.
+        unsafe { (self.nccl.table.ncclCommDestroy)(self.handle) };
     }
 
     /// Ends its kernels, which releases their streams, and frees it. This can hang.

@@ -184,14 +184,8 @@ impl NcclLink {
             unsafe { libc::_exit(1) };
         }
         if let Some(mut communicator) = communicator {
-            // What a finished kernel sent may still be on its way out.
-            let deadline = now() + SHUTDOWN.as_nanos() as u64;
-            if closing && unconfirmed.is_empty() && communicator.finalize().is_ok() {
-                while communicator.is_ready() == Ok(false) && now() < deadline {
-                    std::thread::sleep(Duration::from_millis(1));
-                }
-            }
-            communicator.abort();
+            let orderly = closing && unconfirmed.is_empty() && finalize(&mut communicator);
+            if orderly { communicator.destroy() } else { communicator.abort() }
         }
         self.state.lock().closed = true;
         self.changed.notify_all();
@@ -211,6 +205,17 @@ impl NcclLink {
             if self.membership.has_ended() { SHUTDOWN / 5 } else { SHUTDOWN },
         );
     }
+}
+
+/// Whether NCCL shut down in time and without an error.
+fn finalize(communicator: &mut Communicator) -> bool {
+    let deadline = now() + SHUTDOWN.as_nanos() as u64;
+    let mut ready = communicator.finalize().and_then(|()| communicator.is_ready());
+    while ready == Ok(false) && now() < deadline {
+        std::thread::sleep(Duration::from_millis(1));
+        ready = communicator.is_ready();
+    }
+    ready == Ok(true)
 }
 
 impl Observer for NcclLink {
