@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crossdock_core::blame::{WaitsFor, late_ranks};
 use crossdock_core::{Epoch, Error, ErrorKind, Rank, Ranks};
-use crossdock_proto::v1::errand;
+use crossdock_proto::v1::{Nothing, errand};
 use futures::future::join_all;
 use tokio::time::{Instant, timeout};
 
@@ -72,6 +72,24 @@ pub(crate) async fn settle(agent: Arc<Agent>, entered: Arc<Entered>, cause: Erro
     let _ =
         timeout(GOSSIP_PATIENCE, tokio::spawn(gossip(agent.clone(), entered.clone(), cause.clone()))).await;
     agent.write(|state| state.live(entered.epoch).map(|_| state.end(cause)));
+}
+
+/// Logs the group's status, unless another agent will: if all did, each would survey all the others. The task
+/// falls to the first pod that answers, and those at fault come last, since their logs may soon be deleted.
+pub(crate) async fn report(agent: Arc<Agent>, entered: Arc<Entered>, cause: Error) {
+    let at_fault: BTreeSet<u32> = cause.ranks.iter().map(|&rank| entered.spec.pod_of(rank)).collect();
+    // Only the pod that proposed a cause with no ranks knows that it was a failure.
+    if !at_fault.is_empty() {
+        let sound = (0..entered.spec.pods()).filter(|pod| !at_fault.contains(pod));
+        for pod in sound.chain(at_fault.iter().copied()).take_while(|&pod| pod != entered.pod) {
+            let ping = peers::call(&agent, &entered, pod, errand::Body::Ping(Nothing {}));
+            if let Ok(Ok(_)) = timeout(SURVEY_PATIENCE, ping).await {
+                return;
+            }
+        }
+    }
+    let status = status::of_group(&agent).await;
+    tracing::warn!(group = status.group, epoch = entered.epoch.0, "{}", status::render(&status));
 }
 
 /// Tells the pods 1, 2, 4, ... places on. Each does the same, so all hear within a few hops.

@@ -32,27 +32,12 @@ pub(crate) async fn watch(agent: Arc<Agent>) {
         let Some(cause) = cause else { continue };
         let group = agent.read(|state| state.seat.as_ref().map(|seat| seat.group.clone()));
         tracing::info!(group, epoch = entered.epoch.0, kind = cause.kind.label(), "the epoch ended: {cause}");
-        // Only the agent that saw it first asks all the others.
-        if agent.read(|state| {
-            state.proposed.as_ref() == Some(&cause)
-                || (state.proposed.is_none() && reports_for_others(&entered, &cause))
-        }) && std::mem::take(&mut first_failure)
-        {
-            tracing::warn!(
-                group,
-                epoch = entered.epoch.0,
-                "{}",
-                status::render(&status::of_group(&agent).await)
-            );
+        // An end that blames no rank and that this pod did not ask for is routine, as when the group forms again.
+        let failed = !cause.ranks.is_empty() || agent.read(|state| state.proposed.as_ref() == Some(&cause));
+        if failed && std::mem::take(&mut first_failure) {
+            tokio::spawn(failure::report(agent.clone(), entered, cause));
         }
     }
-}
-
-/// A lost pod cannot report, so the first pod that is not at fault does.
-fn reports_for_others(entered: &Entered, cause: &Error) -> bool {
-    let at_fault = |pod: &u32| cause.ranks.iter().any(|&rank| entered.spec.pod_of(rank) == *pod);
-    cause.message.starts_with("lost ")
-        && (0..entered.spec.pods()).find(|pod| !at_fault(pod)) == Some(entered.pod)
 }
 
 fn waiting_calls(agent: &Agent) -> Vec<(u32, v1::CallStatus)> {

@@ -69,10 +69,9 @@ pub fn render(status: &GroupStatus) -> String {
         (!status.missing.is_empty())
             .then(|| format!("forming: waiting for {} to call init or rejoin", ranks(&status.missing))),
     );
-    lines.extend(
-        (!status.late.is_empty())
-            .then(|| format!("late: the others are waiting for {}", ranks(&status.late))),
-    );
+    let died = |late: &u32| status.ranks.iter().any(|rank| rank.rank == *late && rank.state == "died");
+    let late: Vec<u32> = status.late.iter().copied().filter(|late| !died(late)).collect();
+    lines.extend((!late.is_empty()).then(|| format!("late: the others are waiting for {}", ranks(&late))));
     lines.extend(status.warnings.iter().map(|warning| format!("warning: {warning}")));
     let at_fault =
         status.failure.iter().flat_map(|failure| &failure.ranks).chain(&status.late).collect::<Vec<_>>();
@@ -91,4 +90,17 @@ pub fn render(status: &GroupStatus) -> String {
             .collect::<String>()
     };
     lines.iter().map(plain).collect::<Vec<_>>().join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dead_rank_is_not_called_late() {
+        let rank = |rank, state: &str| RankStatus { rank, state: state.into(), ..Default::default() };
+        let ranks = vec![rank(0, "active"), rank(1, "died")];
+        let status = GroupStatus { size: 2, late: vec![0, 1], ranks, ..Default::default() };
+        assert!(render(&status).contains("late: the others are waiting for rank 0\n"));
+    }
 }
