@@ -3,7 +3,7 @@
 use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use crossdock::Pod;
 
 #[derive(clap::Args)]
@@ -17,6 +17,11 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    if std::env::var_os("CROSSDOCK_SOCKET").is_none_or(|socket| socket.is_empty()) {
+        let sockets = crate::run::local_sockets();
+        let lines: String = sockets.iter().map(|socket| format!("\n  {socket:?}")).collect();
+        ensure!(sockets.is_empty(), "set CROSSDOCK_SOCKET to the socket of a job that `run` started:{lines}");
+    }
     let mut status = Pod::status()?;
     if !args.watch {
         return crate::print(&if args.json {

@@ -3,13 +3,14 @@
 import os
 import signal
 import socket
+import subprocess
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import eventually, metric, raises, status
+from support import command, eventually, metric, raises, status
 
 import crossdock
 from crossdock import AbortedError, PeerLostError
@@ -145,6 +146,37 @@ def test_a_timeout_names_only_the_late_rank_which_gets_the_same_error(fresh):
     assert len(set(messages)) == 1
     eventually(lambda: "rank 3 in pod-1: active" in group.log)
     assert group.run(lambda: sys.comm.rejoin().epoch) == [2] * 4
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_one_agent_reports_a_failure_that_every_rank_saw(fresh, frozen):
+    group = fresh(5)
+    group.run(lambda comm: comm.barrier())
+    agent = socket_of(group, 4)
+    group.start(lambda comm: raises(PeerLostError, comm.barrier).ranks, [0, 1, 2, 3])
+    await_waiting(agent, 0, 1, 2, 3)
+    # With the coordinator stopped, each agent proposes the cause before it hears a ruling.
+    stopped = [group.process.pid, group.agent_pid(0)] if frozen else [group.process.pid]
+    for pid in stopped:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        os.kill(group.pids[4], signal.SIGKILL)
+        assert group.results([0, 1, 2, 3]) == [[4]] * 4
+        eventually(lambda: "rank 4 in pod-4: died" in group.log)
+        # This survey takes as long as any that another agent began.
+        status(agent)
+        assert group.log.count("rank 4 in pod-4: died") == 1
+    finally:
+        for pid in stopped:
+            os.kill(pid, signal.SIGCONT)
+
+
+def test_status_in_another_terminal_lists_the_sockets_of_local_jobs(fresh):
+    group = fresh(2)
+    environment = {name: value for name, value in os.environ.items() if name != "CROSSDOCK_SOCKET"}
+    agent = socket_of(group, 0)
+    result = subprocess.run(command("status"), env=environment, capture_output=True, text=True)
+    assert result.returncode == 1 and "set CROSSDOCK_SOCKET" in result.stderr and agent in result.stderr
 
 
 def test_a_rank_stopped_in_a_call_cannot_write_to_memory_that_is_used_again(fresh):

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::io::{BufRead, BufReader, Write};
 use std::net::SocketAddr;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Stdio};
@@ -21,6 +21,7 @@ use super::children;
 
 /// A socket's whole path must fit in 108 bytes.
 const LONGEST_TMPDIR: usize = 60;
+const PREFIX: &str = "crossdock-";
 
 /// The coordinator and its group end together, so there is no later one to keep epochs for.
 struct Unstored;
@@ -67,6 +68,23 @@ fn token() -> Result<String> {
     Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
 }
 
+fn socket_parent() -> PathBuf {
+    let parent = std::path::absolute(std::env::temp_dir()).ok();
+    parent.filter(|path| path.as_os_str().len() <= LONGEST_TMPDIR).unwrap_or("/tmp".into())
+}
+
+/// An agent's socket for each group that this user runs here.
+pub fn local_sockets() -> Vec<PathBuf> {
+    let user = rustix::process::geteuid().as_raw();
+    let entries = std::fs::read_dir(socket_parent()).into_iter().flatten().flatten();
+    entries
+        .filter(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX))
+        .filter(|entry| entry.metadata().is_ok_and(|about| about.uid() == user))
+        .map(|entry| entry.path().join("pod-0.sock"))
+        .filter(|socket| socket.exists())
+        .collect()
+}
+
 impl LocalGroup {
     pub fn start(
         name: &str,
@@ -78,12 +96,9 @@ impl LocalGroup {
         port(spec.pods() - 1).map_err(|_| {
             anyhow!("--metrics-port leaves no room for {} pods below port 65536", spec.pods())
         })?;
-        let parent = std::path::absolute(std::env::temp_dir())
-            .ok()
-            .filter(|path| path.as_os_str().len() <= LONGEST_TMPDIR);
-        let parent = parent.unwrap_or("/tmp".into());
+        let parent = socket_parent();
         let directory = tempfile::Builder::new()
-            .prefix("crossdock-")
+            .prefix(PREFIX)
             .permissions(std::fs::Permissions::from_mode(0o700))
             .tempdir_in(&parent);
         let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into())?.with_nodelay(Some(true));

@@ -11,6 +11,7 @@ use anyhow::{Result, bail, ensure};
 use crossdock::{Limits, Pod};
 use crossdock_core::spec::{GroupSpec, MAX_SIZE, TransportPolicy};
 use local::LocalGroup;
+pub use local::local_sockets;
 use supervise::{Job, RankSetup};
 
 #[derive(clap::Args)]
