@@ -43,8 +43,12 @@ def save(comm: crossdock.Communicator, directory: Path, step: int, band: np.ndar
 
 def restore(comm: crossdock.Communicator, directory: Path) -> tuple[int, np.ndarray]:
     own = saved(directory, comm.rank)
-    latest, _ = comm.all_to_all(np.full(comm.size, max(own, default=0)))
-    step = int(latest.min())
+    saved_by = np.load(own[max(own)]).shape[1] // ROWS_PER_RANK if own else comm.size
+    told, _ = comm.all_to_all(np.tile([max(own, default=0), saved_by], (comm.size, 1)))
+    for size in told[:, 1]:
+        if size != comm.size:
+            sys.exit(f"checkpoint: {directory} was saved by {size} ranks, and this group has {comm.size}")
+    step = int(told[:, 0].min())
     if step == 0:
         return 0, np.random.default_rng(comm.rank).random((ROWS_PER_RANK, ROWS_PER_RANK * comm.size))
     return step, np.load(own[step])

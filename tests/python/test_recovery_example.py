@@ -51,3 +51,13 @@ def test_a_checkpoint_that_one_rank_lacks_is_not_used(tmp_path):
     digests, starts, _ = run(early, "--steps", 30)
     assert (digests, starts) == (expected(30), [(1, 10)] * SIZE)
     assert sorted(path.name for path in early.iterdir()) == [f"rank-{rank}-step-30.npy" for rank in range(SIZE)]
+
+
+@pytest.mark.parametrize("size", [SIZE - 1, SIZE + 1])
+def test_checkpoints_of_another_group_size_are_refused_and_kept(tmp_path, size):
+    run(tmp_path, "--steps", 10)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    result = crossdock_run("-n", size, "--", sys.executable, ROOT / "examples/checkpoint.py", tmp_path)
+    assert result.returncode == 1
+    assert result.stderr.count(f"saved by {SIZE} ranks, and this group has {size}") == size
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
