@@ -60,6 +60,10 @@ fn validate(file: &std::path::Path) -> Result<()> {
     print(&groups.join("\n\n"))
 }
 
+fn has_agent() -> bool {
+    std::env::var_os("CROSSDOCK_SOCKET").is_some_and(|socket| !socket.is_empty())
+}
+
 /// Writes a line to standard output. A reader that has gone, as `head` does, is no error.
 fn print(text: &str) -> Result<()> {
     let mut stdout = std::io::stdout().lock();

@@ -17,7 +17,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    if std::env::var_os("CROSSDOCK_SOCKET").is_none_or(|socket| socket.is_empty()) {
+    if !crate::has_agent() {
         let sockets = crate::run::local_sockets();
         let lines: String = sockets.iter().map(|socket| format!("\n  {socket:?}")).collect();
         ensure!(sockets.is_empty(), "set CROSSDOCK_SOCKET to the socket of a job that `run` started:{lines}");

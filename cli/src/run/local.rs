@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::SocketAddr;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 use std::sync::Arc;
 
@@ -73,6 +73,10 @@ fn socket_parent() -> PathBuf {
     parent.filter(|path| path.as_os_str().len() <= LONGEST_TMPDIR).unwrap_or("/tmp".into())
 }
 
+fn socket_in(directory: &Path, pod: u32) -> PathBuf {
+    directory.join(format!("pod-{pod}.sock"))
+}
+
 /// An agent's socket for each group that this user runs here.
 pub fn local_sockets() -> Vec<PathBuf> {
     let user = rustix::process::geteuid().as_raw();
@@ -80,7 +84,7 @@ pub fn local_sockets() -> Vec<PathBuf> {
     entries
         .filter(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX))
         .filter(|entry| entry.metadata().is_ok_and(|about| about.uid() == user))
-        .map(|entry| entry.path().join("pod-0.sock"))
+        .map(|entry| socket_in(&entry.path(), 0))
         .filter(|socket| socket.exists())
         .collect()
 }
@@ -123,7 +127,7 @@ impl LocalGroup {
     }
 
     fn socket(&self, pod: u32) -> PathBuf {
-        self.directory.path().join(format!("pod-{pod}.sock"))
+        socket_in(self.directory.path(), pod)
     }
 
     fn spawn(&self, pod: u32, token: String, metrics_port: u16) -> Result<Agent> {

@@ -98,7 +98,7 @@ pub fn run(args: Args, program: &[OsString]) -> Result<u8> {
         shared,
         restarts_left: args.max_restarts,
     };
-    if std::env::var_os("CROSSDOCK_SOCKET").is_some_and(|socket| !socket.is_empty()) {
+    if crate::has_agent() {
         let pod = in_pod(&args)?;
         let ranks =
             pod.spec.ranks_of(pod.index).map(|rank| RankSetup { rank, variables: Vec::new() }).collect();
