@@ -1,5 +1,6 @@
 //! What the agents' samples say of the latest epoch's ranks. It serves people, and no decision rests on it.
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -22,6 +23,8 @@ pub(crate) struct Casebook {
     ranks: BTreeMap<Rank, RankStatus>,
     /// The epoch's first, of a rank that has then gone.
     last_words: Option<Error>,
+    /// Kept until a sample changes it, since a failed epoch is published at every tick.
+    last_calls: OnceCell<Vec<LastCalls>>,
     looked: Duration,
     suspects: BTreeSet<u32>,
     pub stragglers: Vec<Straggler>,
@@ -34,14 +37,15 @@ impl Casebook {
         {
             self.last_words.get_or_insert(refusal.into());
         }
+        let known = self.ranks.get(&Rank(status.rank));
         // A new process in the rank's pod has no part in this epoch.
-        if let Some(known) = self
-            .ranks
-            .remove(&Rank(status.rank))
-            .filter(|_| status.calls.is_empty() && status.recent.is_empty())
-        {
-            let gpu = if status.gpu.is_empty() { known.gpu } else { status.gpu };
-            status = RankStatus { gpu, calls: known.calls, recent: known.recent, ..status };
+        if let Some(known) = known.filter(|_| status.calls.is_empty() && status.recent.is_empty()) {
+            let gpu = if status.gpu.is_empty() { known.gpu.clone() } else { status.gpu };
+            status = RankStatus { gpu, calls: known.calls.clone(), recent: known.recent.clone(), ..status };
+        }
+        let shown = |status: &RankStatus| (status.last_calls(), whereabouts([status]));
+        if self.last_calls.get().is_some() && known.map(shown) != Some(shown(&status)) {
+            self.last_calls.take();
         }
         self.ranks.insert(Rank(status.rank), status);
     }
@@ -64,8 +68,12 @@ impl Casebook {
         lost.into_iter().filter_map(|rank| self.ranks.get(rank).cloned()).take(MOST_LOST).collect()
     }
 
-    /// Ranks that did the same are put together, and the fewest come first.
     pub fn last_calls(&self) -> Vec<LastCalls> {
+        self.last_calls.get_or_init(|| self.group_by_calls()).clone()
+    }
+
+    /// Ranks that did the same are put together, and the fewest come first.
+    fn group_by_calls(&self) -> Vec<LastCalls> {
         let mut alike = BTreeMap::<_, Vec<_>>::new();
         self.ranks
             .iter()
@@ -94,5 +102,25 @@ impl Casebook {
         self.stragglers.sort_by_key(|straggler| straggler.rank);
         self.suspects = found.iter().filter(|it| it.share > STRAGGLING).map(|it| it.rank).collect();
         self.looked = now;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crossdock_proto::v1::CallStatus;
+
+    use super::*;
+
+    #[test]
+    fn last_calls_are_regrouped_only_for_a_new_rank_call_or_place() {
+        let mut casebook = Casebook::default();
+        for (rank, sequence, node, is_news) in
+            [(0, 1, "a", true), (1, 1, "a", true), (1, 1, "a", false), (1, 2, "a", true), (1, 2, "b", true)]
+        {
+            let recent = vec![CallStatus { sequence, ..Default::default() }];
+            casebook.hear(RankStatus { rank, recent, node: node.into(), ..Default::default() });
+            assert_eq!(casebook.last_calls.get().is_none(), is_news);
+            assert_eq!(casebook.last_calls(), casebook.group_by_calls());
+        }
     }
 }
