@@ -17,7 +17,7 @@ name: {{ include "crossdock.name" . }}
 labels: {{- include "crossdock.labels" . | nindent 2 }}
 {{- end -}}
 
-{{/* Selects the operator's pods. The groups' NetworkPolicies use it too. */}}
+{{/* Selects the operator's pods and their Service. The groups' NetworkPolicies use it too. */}}
 {{- define "crossdock.selector" -}}
 crossdock.dev/operator: {{ include "crossdock.name" . }}
 {{- end -}}

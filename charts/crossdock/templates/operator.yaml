@@ -99,8 +99,11 @@ spec:
 apiVersion: v1
 kind: Service
 metadata:
-  {{- include "crossdock.metadata" . | nindent 2 }}
+  name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "crossdock.labels" . | nindent 4 }}
+    {{- include "crossdock.selector" . | nindent 4 }}
 spec:
   selector: {{- include "crossdock.selector" . | nindent 4 }}
   ports:

@@ -4,11 +4,9 @@ kind: ServiceMonitor
 metadata:
   {{- include "crossdock.monitoring.metadata" . | nindent 2 }}
 spec:
-  # The coordinator's Service matches too, but has no such port.
+  # Not by app.kubernetes.io/instance, which Argo CD may overwrite.
   selector:
-    matchLabels:
-      app.kubernetes.io/name: crossdock
-      app.kubernetes.io/instance: {{ .Release.Name | quote }}
+    matchLabels: {{- include "crossdock.selector" . | nindent 6 }}
   endpoints:
     - {port: metrics, interval: {{ .Values.monitoring.interval }}}
 {{- end }}
