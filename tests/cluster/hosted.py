@@ -1,11 +1,10 @@
 """Pods that run this machine's Python, since the test cluster's image has none."""
 
 import os
-import shutil
 import sys
 from pathlib import Path
 
-from kubectl import REPO, Object
+from kubectl import REPO, Object, run
 
 
 def debug_package(folder: Path) -> Path:
@@ -14,9 +13,7 @@ def debug_package(folder: Path) -> Path:
     built = Path(
         os.environ.get("CROSSDOCK_BIN_DIR", Path(os.environ.get("CARGO_TARGET_DIR", cache / "target"), "debug"))
     )
-    for package in "crossdock", "_crossdock_torch":
-        shutil.copytree(REPO / "python" / package, folder / package, dirs_exist_ok=True)
-    shutil.copy(built / "lib_native.so", folder / "crossdock/_native.abi3.so")
+    run(REPO / "tests/debug-package.sh", REPO, built, folder)
     return folder
 
 

@@ -37,16 +37,6 @@ fn environment(shell: &Shell) -> Result<PathBuf> {
     Ok(folder)
 }
 
-/// The debug build of the extension, beside the package's sources. A wheel would take minutes to optimise.
-fn package(shell: &Shell) -> Result<PathBuf> {
-    let site = shell.cache.join("quick-site");
-    let _ = std::fs::remove_dir_all(&site);
-    std::fs::create_dir_all(&site)?;
-    shell.run(shell.command("cp").args(["-r", "python/crossdock", "python/_crossdock_torch"]).arg(&site))?;
-    std::fs::copy(shell.target.join("debug/lib_native.so"), site.join("crossdock/_native.abi3.so"))?;
-    Ok(site)
-}
-
 pub fn run(shell: &Shell) -> Result<()> {
     let programs = environment(shell)?.join("bin");
     shell.run(&mut shell.cargo("fmt --all --check"))?;
@@ -55,7 +45,9 @@ pub fn run(shell: &Shell) -> Result<()> {
     }
     tools::build_binaries(shell)?;
     shell.run(&mut shell.cargo(&format!("test {EVERYTHING} --tests")))?;
+    let site = shell.cache.join("quick-site");
+    tools::debug_package(shell, &shell.root, &shell.target, &site)?;
     let mut python = shell.command(programs.join("python"));
-    python.env("PYTHONPATH", package(shell)?).env("CROSSDOCK_BIN", shell.target.join("debug/crossdock"));
+    python.env("PYTHONPATH", site).env("CROSSDOCK_BIN", shell.target.join("debug/crossdock"));
     shell.run(python.args(["-m", "pytest", "-q", "-n2", "--dist=loadgroup", "-m", "not gpu"]).args(TESTS))
 }

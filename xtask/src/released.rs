@@ -54,7 +54,7 @@ fn build(shell: &Shell) -> Result<()> {
     let (archive, target, package) =
         (folder.join("source.tar"), folder.join("target"), folder.join("package"));
     let _ = std::fs::remove_dir_all(&folder);
-    std::fs::create_dir_all(&package)?;
+    std::fs::create_dir_all(&folder)?;
     shell.run(shell.command("git").args(["archive", RELEASE, "-o"]).arg(&archive))?;
     shell.run(shell.command("tar").arg("-xf").arg(&archive).arg("-C").arg(&folder))?;
     tools::build_binaries(shell)?;
@@ -62,8 +62,7 @@ fn build(shell: &Shell) -> Result<()> {
     // Naming an example turns on the tests' features, with which the copied crates were built.
     let mut cargo = shell.at(Priority::Last).cargo(&format!("build {EVERYTHING} --lib --example pool_bench"));
     shell.run(cargo.current_dir(&folder).env("CARGO_TARGET_DIR", &target).env("CARGO_INCREMENTAL", "0"))?;
-    shell.run(shell.command("cp").arg("-r").arg(folder.join("python/crossdock")).arg(&package))?;
-    std::fs::copy(target.join("debug/lib_native.so"), package.join("crossdock/_native.abi3.so"))?;
+    tools::debug_package(shell, &folder, &target, &package)?;
     std::fs::remove_dir_all(target)?;
     Ok(std::fs::rename(package, folder.join("site"))?)
 }

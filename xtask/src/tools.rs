@@ -195,3 +195,9 @@ pub fn compile_kernels(shell: &Shell) -> Result<Vec<(PathBuf, Vec<u8>)>> {
     };
     KERNELS.iter().map(compile).collect()
 }
+
+/// Makes `site` anew, as the Python package of `tree` round the debug build in `target`.
+pub fn debug_package(shell: &Shell, tree: &Path, target: &Path, site: &Path) -> Result<()> {
+    let _ = std::fs::remove_dir_all(site);
+    shell.run(shell.command("tests/debug-package.sh").arg(tree).arg(target.join("debug")).arg(site))
+}
