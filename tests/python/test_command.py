@@ -13,11 +13,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import ROOT, command, crossdock_run, eventually, manifest, metric
+from support.procfs import listeners, state
 
 
 def is_running(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        return state(pid) != "Z"
     except OSError:
         return False
 
@@ -52,10 +53,7 @@ def test_each_rank_gets_its_environment_and_each_pod_its_port(fresh):
     assert len(set(ports)) == 1 and sockets[0] == sockets[1] != sockets[2] == sockets[3]
     assert metric("epoch", f"http://127.0.0.1:{port + 1}/metrics", group="test", rank=3) == 1
 
-    listening = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
-    fds = [fd for pid in (group.process.pid, group.agent_pid(0)) for fd in Path(f"/proc/{pid}/fd").iterdir()]
-    ours = {os.readlink(fd) for fd in fds if fd.exists()}
-    addresses = [row[1].split(":")[0] for row in listening if row[3] == "0A" and f"socket:[{row[9]}]" in ours]
+    addresses = [listener.address for listener in listeners(group.process.pid, group.agent_pid(0))]
     assert addresses == ["0100007F"] * 3
 
 

@@ -123,7 +123,7 @@ def test_a_preflight_ends_with_inits_timeout_and_a_small_pool_is_no_refusal(fres
     group = fresh(2, preflight="Require", memory={"hostLimit": "4Mi"})
     assert group.run(lambda comm: lines("refused:")) == [[], []]
     group = fresh(2, preflight="Require")
-    socket_of_0 = group.run(lambda: os.environ["CROSSDOCK_SOCKET"], [0])[0]
+    socket_of_0 = group.socket_of(0)
     group.start(lambda: raises(crossdock.Error, crossdock.init) and None, [1])
     eventually(lambda: status(socket_of_0)["missing"] == [0])
     os.kill(group.pids[1], signal.SIGSTOP)

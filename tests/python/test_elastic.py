@@ -111,7 +111,7 @@ def test_a_pod_that_is_warned_hands_over_at_the_next_grow_with_its_snapshot(fres
     spares = [rank for rank in after if rank > 2]
     group.start(lambda comm: (view(comm), comm.restore([1]))[1], spares)
     if spares:
-        socket = group.run(lambda: os.environ["CROSSDOCK_SOCKET"], [0])[0].replace("pod-0", "pod-3")
+        socket = group.socket_of(0).replace("pod-0", "pod-3")
         eventually(lambda: status(socket)["ranks"][0]["state"] == "spare")
     os.kill(group.agent_pid(1), signal.SIGTERM)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import command, eventually, metric, raises, status
+from support.procfs import peer_port
 
 import crossdock
 from crossdock import AbortedError, PeerLostError
@@ -20,10 +21,6 @@ def exchange(comm, path, **options):
     out, _ = comm.all_to_all(path.array(np.full(comm.size * 100_000, comm.rank + comm.epoch)), **options)
     assert (np.arange(comm.size) + comm.epoch == path.values(out).reshape(comm.size, -1).T).all()
     return out
-
-
-def socket_of(group, rank):
-    return group.run(lambda: os.environ["CROSSDOCK_SOCKET"], [rank])[0]
 
 
 def await_waiting(agent, *ranks):
@@ -59,7 +56,7 @@ def test_a_death_in_a_call_reaches_a_rank_that_waits_for_someone_else(fresh, tra
     group = fresh(3, transport=transport)
     group.run(lambda comm: comm.barrier())
     group.start(lambda comm: raises(PeerLostError, comm.barrier, "rank 2 died during barrier #2").ranks, [0, 2])
-    await_waiting(socket_of(group, 1), 0, 2)
+    await_waiting(group.socket_of(1), 0, 2)
     os.kill(group.pids[2], signal.SIGKILL)
     assert group.results([0]) == [[2]]
 
@@ -124,7 +121,7 @@ def test_a_killed_agent_is_named_and_its_ranks_rejoin_through_the_next(fresh):
         assert (comm.all_to_all(np.arange(400_000))[0] == kept).all()
         return set(caught.value.ranks) <= {2, 3} and caught.value.ranks != [], comm.epoch
 
-    agent = socket_of(group, 0)
+    agent = group.socket_of(0)
     group.start(rank)
     eventually(lambda: any(call["op"] == "barrier" for call in status(agent)["ranks"][0]["recent"]))
     os.kill(group.agent_pid(1), signal.SIGKILL)
@@ -141,7 +138,7 @@ def test_a_frozen_pod_is_lost_and_cannot_disturb_the_next_epoch(fresh):
     group.start(lambda comm: comm.barrier() or comm.epoch, [0, 1])
     for pid in frozen:
         os.kill(pid, signal.SIGCONT)
-    eventually(lambda: status(socket_of(group, 2))["failure"])
+    eventually(lambda: status(group.socket_of(2))["failure"])
     group.start(lambda comm: comm.barrier() or comm.epoch, [2])
     assert group.results() == [2, 2, 2]
 
@@ -154,7 +151,7 @@ def test_a_formed_group_works_and_fails_cleanly_without_its_coordinator(fresh):
         group.run(lambda comm: (time.sleep(2), comm.barrier()))
         os.kill(group.pids[1], signal.SIGKILL)
         assert group.run(lambda comm: raises(PeerLostError, comm.barrier).ranks, [0]) == [[1]]
-        eventually(lambda: status(socket_of(group, 2))["failure"]["ranks"] == [1])
+        eventually(lambda: status(group.socket_of(2))["failure"]["ranks"] == [1])
     finally:
         os.kill(group.process.pid, signal.SIGCONT)
 
@@ -162,7 +159,7 @@ def test_a_formed_group_works_and_fails_cleanly_without_its_coordinator(fresh):
 def test_a_timeout_names_only_the_late_rank_which_gets_the_same_error(fresh):
     group = fresh(4, ranksPerPod=2, stallWarning="200ms")
     group.run(lambda comm: setattr(sys, "comm", comm))
-    agent = socket_of(group, 3)
+    agent = group.socket_of(3)
 
     def late(call):
         return lambda: str(raises(crossdock.TimeoutError, lambda: call(sys.comm), "for rank 3", ranks=[3]))
@@ -184,7 +181,7 @@ def test_a_timeout_names_only_the_late_rank_which_gets_the_same_error(fresh):
 def test_one_agent_reports_a_failure_that_every_rank_saw(fresh, frozen):
     group = fresh(5)
     group.run(lambda comm: comm.barrier())
-    agent = socket_of(group, 4)
+    agent = group.socket_of(4)
     group.start(lambda comm: raises(PeerLostError, comm.barrier).ranks, [0, 1, 2, 3])
     await_waiting(agent, 0, 1, 2, 3)
     # With the coordinator stopped, each agent proposes the cause before it hears a ruling.
@@ -206,7 +203,7 @@ def test_one_agent_reports_a_failure_that_every_rank_saw(fresh, frozen):
 def test_status_in_another_terminal_lists_the_sockets_of_local_jobs(fresh):
     group = fresh(2)
     environment = {name: value for name, value in os.environ.items() if name != "CROSSDOCK_SOCKET"}
-    agent = socket_of(group, 0)
+    agent = group.socket_of(0)
     result = subprocess.run(command("status"), env=environment, capture_output=True, text=True)
     assert result.returncode == 1 and "set CROSSDOCK_SOCKET" in result.stderr and agent in result.stderr
 
@@ -214,7 +211,7 @@ def test_status_in_another_terminal_lists_the_sockets_of_local_jobs(fresh):
 def test_init_times_out_listing_the_missing_ranks(fresh):
     group = fresh(4)
     group.start(lambda: crossdock.init().epoch, [1])
-    agent = socket_of(group, 3)
+    agent = group.socket_of(3)
     eventually(lambda: status(agent)["missing"] == [0, 2, 3])
     call = lambda: raises(crossdock.TimeoutError, lambda: crossdock.init(timeout=0.5), "ranks 2-3").ranks
     assert group.run(call, [0]) == [[2, 3]]
@@ -230,14 +227,14 @@ def test_abort_reaches_pending_and_later_calls_and_the_first_cause_wins(fresh):
     assert group.results([0]) == [[1]]
     group.run(lambda: sys.comm.abort("a later cause"), [2])
     assert group.run(aborted) == [[1]] * 3
-    assert "loss\\u{1b} is NaN" in status(socket_of(group, 0), text=True)
+    assert "loss\\u{1b} is NaN" in status(group.socket_of(0), text=True)
 
 
 def test_ctrl_c_interrupts_a_blocked_call(fresh):
     group = fresh(2, wrapper=["env", "--default-signal=INT"])
     group.run(lambda comm: setattr(sys, "comm", comm))
     group.start(lambda comm: raises(KeyboardInterrupt, comm.barrier) and None, [0])
-    await_waiting(socket_of(group, 1), 0)
+    await_waiting(group.socket_of(1), 0)
     os.kill(group.pids[0], signal.SIGINT)
     group.results([0])
     assert group.run(lambda: raises(AbortedError, sys.comm.barrier, "interrupted").ranks, [1]) == [[0]]
@@ -245,7 +242,7 @@ def test_ctrl_c_interrupts_a_blocked_call(fresh):
 
 def test_counters_survive_a_rank_and_its_memory_does_not(fresh):
     group = fresh(2, flags=["--max-restarts", 1], memory={"hostLimit": "64Mi"})
-    url = group.run(lambda: os.environ["CROSSDOCK_METRICS_URL"], [1])[0]
+    url = group.metrics_url(1)
     group.run(lambda comm: setattr(sys, "kept", [comm.all_to_all(np.ones(2**20, "u1")), comm.empty(50 << 20, "u1")]))
     assert metric("pool_bytes", url, state="in_use") == 51 << 20
     os.kill(group.pids[1], signal.SIGKILL)
@@ -259,11 +256,7 @@ def test_counters_survive_a_rank_and_its_memory_does_not(fresh):
 def test_strangers_get_a_bounded_refusal_and_disturb_no_one(fresh):
     group = fresh(2, transport="Tcp")
     group.run(lambda comm: comm.barrier())
-    sockets = {os.readlink(fd) for fd in Path(f"/proc/{group.agent_pid(1)}/fd").iterdir() if fd.exists()}
-    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
-    ports = {int(row[1].split(":")[1], 16) for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets}
-    url = group.run(lambda: os.environ["CROSSDOCK_METRICS_URL"], [1])[0]
-    (port,) = (port for port in ports if f":{port}/" not in url)
+    port = peer_port(group, 1)
 
     def reply(connection, message):
         connection.settimeout(30)
@@ -273,7 +266,7 @@ def test_strangers_get_a_bounded_refusal_and_disturb_no_one(fresh):
 
     def rank_socket():
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        connection.connect(socket_of(group, 1) + ".rank")
+        connection.connect(group.socket_of(1) + ".rank")
         return connection
 
     silent = socket.create_connection(("127.0.0.1", port))

@@ -35,7 +35,7 @@ def test_a_generated_client_is_a_rank_like_any_other(fresh, tmp_path):
 
     group.start(library_rank, [0, 2])
     environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
-    socket = group.run(lambda: os.environ["CROSSDOCK_SOCKET"], [1])[0]
+    socket = group.socket_of(1)
     client = subprocess.run([sys.executable, "-P", CLIENT, socket], env=environment, capture_output=True, text=True)
     assert client.returncode == 0, client.stderr
     group.results([0, 2])

@@ -14,7 +14,7 @@ import crossdock
 
 def interrupt(group, call, handler):
     """Runs `handler` on rank 0 while that waits in `call`, which rank 1 has not made. Leaves the call's result."""
-    agent, marker = group.run(lambda: os.environ["CROSSDOCK_SOCKET"], [1])[0], group.directory / "handled"
+    agent, marker = group.socket_of(1), group.directory / "handled"
     marker.unlink(missing_ok=True)
 
     def wait():

@@ -15,7 +15,7 @@ SIZE = 2**22
 
 def stop_in_a_call(group, rank, call):
     """Stops `rank` once it has sent its header. It has not yet been told where to write."""
-    agent = group.run(lambda: os.environ["CROSSDOCK_SOCKET"], [1 - rank])[0]
+    agent = group.socket_of(1 - rank)
 
     def fail(comm):
         with pytest.raises(crossdock.Error) as caught:

@@ -58,7 +58,7 @@ def test_a_value_is_delivered_while_its_sender_is_stopped_and_after_it_has_left(
     group = fresh(2, transport=path.setting)
     group.run(lambda comm: comm.all_to_all(path.array([0, 0])) and None)
     group.run(lambda comm: [comm.send(path.array(np.full(10**6, n)), 1, "k") for n in (1, 2)], [0])
-    url = group.run(lambda: os.environ["CROSSDOCK_METRICS_URL"], [0])[0]
+    url = group.metrics_url(0)
     eventually(lambda: metric("rendezvous_pending", url, state="values") == 2)
     os.kill(group.pids[0], signal.SIGSTOP)
     total = lambda comm: int(path.values(comm.recv(0, "k")).sum())

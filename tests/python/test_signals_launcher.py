@@ -15,6 +15,7 @@ from signal import SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGSTOP, SIGTERM, SIGTSTP, 
 
 import pytest
 from support import command, eventually
+from support.procfs import state
 
 PASSED_ON = [SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2]
 ENTRIES = {"binary": command(), "wheel": [sys.executable, "-P", "-m", "crossdock"]}
@@ -42,10 +43,6 @@ RANK = """if True:
     note("saved")
     sys.exit(int(os.readlink(f"exit-{rank}").removeprefix("code-")))
 """
-
-
-def state(pid):
-    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
 
 
 class Job:

@@ -5,12 +5,12 @@ import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 from support import eventually, metric, raises
 from support.pause import paused
+from support.procfs import peer_port, tcp_sockets
 
 import crossdock
 
@@ -24,22 +24,8 @@ def joined(fresh, size=2, **spec):
     return group
 
 
-def tcp_sockets():
-    """The local port, remote port, state, inode and queue of each. A listener's queue counts connections."""
-    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
-    number = lambda field: int(field.split(":")[1], 16)
-    return [(number(row[1]), number(row[2]), row[3], row[9], number(row[4])) for row in rows]
-
-
-def peer_port(group, pod):
-    url = group.run(lambda: os.environ["CROSSDOCK_METRICS_URL"], [pod])[0]
-    own = {os.readlink(fd) for fd in Path(f"/proc/{group.agent_pid(pod)}/fd").iterdir() if fd.exists()}
-    ports = [port for port, _, state, inode, _ in tcp_sockets() if state == "0A" and f"socket:[{inode}]" in own]
-    return next(port for port in ports if f":{port}/" not in url)
-
-
 def callers(port):
-    return max(queue for local, _, state, _, queue in tcp_sockets() if (local, state) == (port, "0A"))
+    return max(socket.queue for socket in tcp_sockets() if socket.is_listening and socket.port == port)
 
 
 def burst():
@@ -85,7 +71,7 @@ def test_memory_cleanup_and_a_departed_senders_value_wait_for_a_slow_agent(fresh
     group = joined(fresh, 4, heartbeatTimeout="1m")
     group.run(lambda: sys.comm.send(np.ones(3), 1, "k") or sys.comm.close(), [3])
     group.run(lambda: sys.comm.send(np.ones(9), 2, "k", step=1), [0])
-    url = group.run(lambda: os.environ["CROSSDOCK_METRICS_URL"], [0])[0]
+    url = group.metrics_url(0)
     eventually(lambda: metric("rendezvous_pending", url, state="values") == 1)
 
     def both():
@@ -128,7 +114,7 @@ def test_a_handshake_that_is_answered_late_still_gives_both_ranks_one_link(fresh
         time.sleep(3)
         with paused(caller):
             pause.close()
-            eventually(lambda: any(remote == port and queue for _, remote, _, _, queue in tcp_sockets()))
+            eventually(lambda: any(socket.remote_port == port and socket.queue for socket in tcp_sockets()))
             pause.enter_context(paused(callee))
         time.sleep(2.5)
     group.results()

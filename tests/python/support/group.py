@@ -113,6 +113,12 @@ class Group:
         self.start(function, ranks)
         return self.results(ranks)
 
+    def socket_of(self, rank):
+        return self.run(lambda: os.environ["CROSSDOCK_SOCKET"], [rank])[0]
+
+    def metrics_url(self, rank):
+        return self.run(lambda: os.environ["CROSSDOCK_METRICS_URL"], [rank])[0]
+
     def agent_pid(self, pod):
         children = Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text().split()
         name = f"--pod-name=pod-{pod}\0".encode()
