@@ -1,6 +1,7 @@
 """The suites that time messages and the other collectives."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,7 +11,8 @@ from figures import Cell, Figures, Wanted
 from launch import Field
 
 TORCH, RUST, OPEN_MPI = "Crossdock, through torch", "Crossdock, from Rust", "Open MPI"
-BACKENDS = {TORCH: "crossdock", "Gloo": "gloo", "NCCL": "nccl"}
+EMPTY = "An empty backend, through torch"
+BACKENDS = {TORCH: "crossdock", EMPTY: "empty", "Gloo": "gloo", "NCCL": "nccl"}
 TITLES = {"round_trip": "`send` and `recv`, there and back", "counts_first": "`all_to_all`, counts unknown"}
 
 
@@ -26,22 +28,23 @@ class Calls:
 
     def measure(self, field: Field, wanted: Wanted) -> Figures:
         field = dataclasses.replace(field, path=self.path, ranks=self.ranks)
-        rows = [row for row in self.rows if wanted(row) and (row != RUST or field.build.has_flag("--round-trip"))]
+        rows = [row for row in self.rows if wanted(row) and (row != RUST or field.build.has_flag("--call"))]
         # In this order, the backends take turns at each cell.
         jobs = [
             (call, case, row)
             for call in self.calls
             for case in (self.sizes[:1] if call == "barrier" else self.sizes)
             for row in rows
+            if row != EMPTY or case == self.sizes[0]
         ]
         on_torch, on_mpi, on_rust = ([job for job in jobs if job[2] in some] for some in (BACKENDS, [OPEN_MPI], [RUST]))
         answers = field.ask(
             "torch_rank.py", [("call", BACKENDS[row], call, case.bytes) for call, case, row in on_torch]
         )
         times = mpi.best(field, "mpi_calls", [f"{call} {case.bytes}" for call, case, _ in on_mpi])
-        if on_rust:
-            results = field.bench([case.size for _, case, _ in on_rust], "--round-trip", "--buffers", "mixed")
-            times += [result["median_us"] for result in results]
+        for call, alike in itertools.groupby(on_rust, lambda job: job[0]):
+            flags = ["--round-trip", "--buffers", "mixed"] if call == "round_trip" else ["--call", call]
+            times += [result["median_us"] for result in field.bench([case.size for _, case, _ in alike], *flags)]
         found = dict(zip(on_torch + on_mpi + on_rust, answers + [{"done": time} for time in times], strict=True))
 
         figures: Figures = {}

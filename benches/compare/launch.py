@@ -1,5 +1,6 @@
 """Starts the ranks of one build of Crossdock."""
 
+import functools
 import json
 import os
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
+CACHE = Path(os.environ.get("CROSSDOCK_CACHE", Path.home() / ".cache/crossdock"))
 
 
 def output(*command: object, stdin: str = "", **variables: str) -> str:
@@ -21,6 +23,13 @@ def output(*command: object, stdin: str = "", **variables: str) -> str:
     if done.returncode:
         sys.exit(f"{' '.join(map(str, command))[:300]} failed:\n{done.stderr[-3000:]}")
     return done.stdout
+
+
+@functools.cache
+def delay_line() -> Path:
+    CACHE.mkdir(parents=True, exist_ok=True)
+    output("cc", "-O2", "-pthread", HERE.parent / "peers/delay_line.c", "-o", CACHE / "delay_line")
+    return CACHE / "delay_line"
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,15 @@ class Field:
     ranks_per_node: int = 0
     """If set, each pod has this many ranks and poses as a node of its own."""
     flags: Sequence[str] = ()
+    settings: Sequence[str] = ()
+    """Variables for the ranks, as NAME=VALUE."""
+    delay: int = 0
+    """If set, each TCP packet takes this many microseconds more."""
+
+    @property
+    def network(self) -> list[object]:
+        """What goes before a launcher's command."""
+        return [delay_line(), self.delay] if self.delay else []
 
     @property
     def device(self) -> str:
@@ -64,11 +82,30 @@ class Field:
         start = [*self.build.command, "run"]
         if self.ranks_per_node:
             start = [sys.executable, str(HERE / "apart.py"), "run", f"--ranks-per-pod={self.ranks_per_node}"]
-        return self.build.output(*start, "-n", self.ranks, "--transport", transport, *self.flags, "--", *program)
+        return self.build.output(
+            *self.network,
+            *start,
+            "-n",
+            self.ranks,
+            "--transport",
+            transport,
+            *self.flags,
+            "--",
+            "env",
+            *self.settings,
+            *program,
+        )
 
     def bench(self, sizes: Sequence[str], *flags: str) -> list[dict[str, Any]]:
         """What `crossdock bench` says of each size."""
-        common = ["--device", self.device, "--sizes", ",".join(sizes), "--seconds", self.seconds * len(sizes), "--json"]
+        common = [
+            *["--device=cuda"] * (self.device == "cuda"),
+            "--sizes",
+            ",".join(sizes),
+            "--seconds",
+            self.seconds * len(sizes),
+            "--json",
+        ]
         return json.loads(self.launch(*self.build.command, "bench", *common, *flags))["results"]
 
     def ask(self, program: str, jobs: Sequence[Sequence[object]]) -> list[dict[str, float]]:

@@ -3,9 +3,9 @@
 usage: python_rank.py DEVICE SECONDS JOBS, where each job in the JSON list is [contender, size, splits, touch]
 """
 
+import functools
 import itertools
 import json
-import os
 import statistics
 import sys
 import time
@@ -16,8 +16,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from cases import Case
+from loopback import use_loopback
 
-import crossdock
+import crossdock.torch
 
 Call = Callable[[], Any]
 LEAST_CALLS = 5
@@ -39,21 +40,27 @@ def seed(source: int, target: int, round_: int) -> int:
     return (source * 4099 + target) * 1000003 + round_
 
 
+@functools.cache
+def group_on(backend: str) -> dist.ProcessGroup:
+    if not dist.is_initialized():
+        dist.init_process_group("crossdock")
+    return dist.new_group(backend=backend)
+
+
 def prepare(name: str, comm: crossdock.Communicator, x: Any, sent: list[int], received: list[int]) -> Call:
-    if name == "crossdock":
+    if name == "pooled":
         return lambda: comm.all_to_all(x, sent)[0]
     out = np.empty(sum(received), np.int64) if isinstance(x, np.ndarray) else x.new_empty(sum(received))
-    if name == "crossdock-told":
+    if name == "told":
         return lambda: comm.all_to_all(x, sent, out=out, recv_splits=received)[0]
-    if not dist.is_initialized():
-        dist.init_process_group(name.removesuffix("-counts"))
+    group = group_on(name.removesuffix("-counts"))
     counts = torch.tensor(sent, device=x.device)
     answer, counts_first = torch.empty_like(counts), name.endswith("-counts")
 
     def call() -> Any:
         if counts_first:
-            dist.all_to_all_single(answer, counts)
-        dist.all_to_all_single(out, x, answer.tolist() if counts_first else received, sent)
+            dist.all_to_all_single(answer, counts, group=group)
+        dist.all_to_all_single(out, x, answer.tolist() if counts_first else received, sent, group)
         return out
 
     return call
@@ -86,7 +93,7 @@ def measure(comm: crossdock.Communicator, name: str, device: str, seconds: float
     me, ranks, matrix = comm.rank, range(comm.size), case.matrix(comm.size)
     sent, received = matrix[me], [row[me] for row in matrix]
     x = torch.empty(sum(sent), dtype=torch.int64, device=device)
-    given = x.numpy() if device == "cpu" and name.startswith("crossdock") else x
+    given = x.numpy() if device == "cpu" and name in ("pooled", "told") else x
     call = as_timed(prepare(name, comm, given, sent, received), x, case.touch)
     samples: list[float] = []
     started, clock = 0.0, time.perf_counter
@@ -113,8 +120,7 @@ def measure(comm: crossdock.Communicator, name: str, device: str, seconds: float
 
 def main() -> None:
     device, seconds, jobs = sys.argv[1:]
-    # NCCL refuses ranks that share a GPU unless each poses as a host of its own.
-    os.environ.update(NCCL_HOSTID=f"host-{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
+    use_loopback()
     comm = crossdock.init()
     for name, *case in json.loads(jobs):
         median = measure(comm, name, device, float(seconds), Case(*case))

@@ -3,20 +3,27 @@
 from all_to_all import (
     COPY,
     ENCRYPTED,
+    EXPANDABLE,
     GLOO,
     MIXED,
     MPI,
     MPI_COUNTS,
+    MPI_REFUSED,
     NCCL,
     NCCL_COUNTS,
+    NCCL_SHARING,
     PLAIN,
+    PLAIN_ALONE,
+    PLAIN_REFUSED,
+    PLAIN_REFUSED_ALONE,
     POOL,
     PYTHON,
     PYTHON_PLAIN,
+    SOCKET,
     Growth,
     Race,
 )
-from calls import OPEN_MPI, RUST, TORCH, Calls
+from calls import EMPTY, OPEN_MPI, RUST, TORCH, Calls
 from cases import cases
 from experts_suite import Experts
 from scenarios import Row, Scenario
@@ -24,6 +31,8 @@ from scenarios import Row, Scenario
 Suite = Race | Growth | Calls | Scenario | Experts
 
 HOST = [POOL, MIXED, PLAIN, PYTHON, MPI, MPI_COUNTS, GLOO, COPY]
+PLAIN_WAYS = [PLAIN, PLAIN_ALONE, MPI, PLAIN_REFUSED, PLAIN_REFUSED_ALONE, MPI_REFUSED, POOL]
+ON_ONE_GPU = [POOL, MIXED, PLAIN, PYTHON, TORCH, EXPANDABLE, MPI, NCCL_SHARING, GLOO, COPY]
 SIZES = cases("256,4Ki,64Ki,1Mi,16Mi,256Mi")
 FEW = "4Ki,1Mi,16Mi"
 SHAPES = [*cases(FEW, "uneven"), *cases(FEW, "skewed"), *cases(FEW, touch=True)]
@@ -73,15 +82,17 @@ TWO_CORES: dict[str, Suite] = {
     "close": Scenario(NATIVE, 16, [Row(f"Crossdock, {name}", path, "close") for name, path in PATHS]),
 }
 ANY_CORES: dict[str, Suite] = {
-    "collectives": Calls("shm", 8, [TORCH, GLOO, OPEN_MPI], COLLECTIVES, THREE),
+    "collectives": Calls("shm", 8, [TORCH, RUST, EMPTY, GLOO, OPEN_MPI], COLLECTIVES, THREE),
     "experts": Experts(["cpu", "rows"]),
 }
 MANY_CORES: dict[str, Suite] = {
     "shm-4": Race("shm", 4, HOST, [SIZES, SHAPES]),
     "shm-8": Race("shm", 8, HOST, [SIZES, SHAPES]),
+    "plain-8": Race("shm", 8, PLAIN_WAYS, [[*cases("1Mi,16Mi,32Mi"), *cases("1Mi,16Mi", touch=True)]]),
+    "tcp-delay": Race("tcp", 2, [PLAIN, TORCH, MPI, GLOO, SOCKET], [cases("4Ki,64Ki,1Mi,4Mi,16Mi,64Mi")], delay=100),
 }
 GPU: dict[str, Suite] = {
-    "one-gpu": Race("cuda", 4, [POOL, MIXED, PLAIN, PYTHON, PYTHON_PLAIN, MPI, GLOO, COPY], [GPU_SIZES, GPU_SHAPES]),
+    "one-gpu": Race("cuda", 4, ON_ONE_GPU, [GPU_SIZES, GPU_SHAPES]),
     "nccl": Race("nccl", 2, [PYTHON_PLAIN, NCCL, PYTHON, NCCL_COUNTS], [cases("256,4Ki,1Mi,16Mi,64Mi")]),
     "nccl-calls": Calls("nccl", 2, [TORCH, NCCL], ON_NCCL, THREE),
     "gpu-tcp": Race("cuda-tcp", 2, [PYTHON, GLOO], [cases("1Mi,64Mi")]),

@@ -1,13 +1,14 @@
 """A rank's program for whatever is measured through torch.distributed, on Crossdock's backend or a peer's."""
 
 import functools
-import os
 import time
 
+import empty_backend
 import holdings
 import timing
 import torch
 import torch.distributed as dist
+from loopback import use_loopback
 from rank import DEVICE, FOLDER, RANK, SIZE, Columns, check, serve, share
 from torch_calls import Call
 
@@ -27,7 +28,8 @@ def call(backend: str, name: str, size: int) -> Columns:
     # Back to back, a root could run ahead of its calls' ends. A round trip keeps its own pace.
     before = timing.nothing if name == "round_trip" and DEVICE == "cpu" else comm.barrier
     after = torch.cuda.current_stream().synchronize if DEVICE == "cuda" else timing.nothing
-    host, done = timing.medians(subject.run, subject.verify, size, before=before, after=after)
+    verify = (lambda _: None) if backend == empty_backend.NAME else subject.verify
+    host, done = timing.medians(subject.run, verify, size, before=before, after=after)
     return {"host": host, "done": done}
 
 
@@ -101,10 +103,8 @@ def receives(backend: str) -> Columns:
 
 
 def main() -> None:
-    os.environ.update(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
-    # NCCL refuses ranks that share a GPU unless each poses as a host, or it is new enough to be told otherwise.
-    if "NCCL_MULTI_RANK_GPU_ENABLE" not in os.environ:
-        os.environ["NCCL_HOSTID"] = f"host-{RANK}"
+    use_loopback()
+    empty_backend.register()
     crossdock.init()
     dist.init_process_group("crossdock", f"file://{FOLDER}/store", rank=RANK, world_size=SIZE)
     serve(call, asynchronous, subgroups, receives)

@@ -27,6 +27,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("text", type=Path, help="any file; it is read as bytes")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where to train")
+    parser.add_argument("--dtype", choices=["float32", "float64"], default="float32", help="of weights and tokens")
     parser.add_argument("--steps", type=positive, default=50, help="optimizer steps")
     parser.add_argument("--layers", type=positive, default=2, help="transformer blocks")
     parser.add_argument("--width", type=positive, default=128, help="features of a token")
@@ -87,7 +88,8 @@ def replica_groups(rows: list[list[int]], experts: int, backend: str) -> list[tu
 class Trainer:
     """Each row of `groupAssignments` holds one copy of the experts. Every rank holds the dense layers."""
 
-    def __init__(self, options: argparse.Namespace, backend: str, exchange: Maker) -> None:
+    def __init__(self, options: argparse.Namespace, backend: str, exchange: Maker, alone: bool = False) -> None:
+        """With `alone` the rank does as much work, but on its own tokens and with no peers."""
         self.options, self.device = options, device_of(options)
         self.text = read_text(options.text, options.context)
         self.random = torch.Generator().manual_seed(dist.get_rank())
@@ -95,15 +97,21 @@ class Trainer:
         # torch orders a group's ranks by number.
         rows = [sorted(row) for row in crossdock.torch.group_assignments()]
         check(options, rows, exchange)
-        self.everyone = dist.new_group(backend=backend)
-        self.replicas = replica_groups(rows, options.experts, backend)
-        row = own_group(rows, backend)
+        count, dtype = options.experts, getattr(torch, options.dtype)
+        if alone:
+            self.everyone = row = own_group([[rank] for rank in range(dist.get_world_size())], backend)
+            count = max(count // len(rows[0]), CHOICES)
+            self.replicas = [(row, list(range(count)))]
+        else:
+            self.everyone = dist.new_group(backend=backend)
+            self.replicas = replica_groups(rows, count, backend)
+            row = own_group(rows, backend)
 
-        dense = Dense(options.layers, options.width, options.experts, options.context).to(self.device)
+        dense = Dense(options.layers, options.width, count, options.context).to(self.device, dtype)
         self.dense = nn.parallel.DistributedDataParallel(dense, process_group=self.everyone)
-        self.exchanges = [exchange(options.experts, row) for _ in range(options.layers)]
-        layers = [Experts(layer, options.width, options.experts, own) for layer, own in enumerate(self.exchanges)]
-        self.experts = nn.ModuleList(layers).to(self.device)
+        self.exchanges = [exchange(count, row) for _ in range(options.layers)]
+        layers = [Experts(layer, options.width, count, own) for layer, own in enumerate(self.exchanges)]
+        self.experts = nn.ModuleList(layers).to(self.device, dtype)
         # By layer and number, which are the same whichever rank has the expert.
         self.held: dict[tuple[int, int], nn.Module] = {
             (layer, index): expert

@@ -16,6 +16,7 @@ mod plan;
 mod rendezvous;
 mod request;
 mod reservation;
+mod shortcut;
 mod snapshots;
 mod tensors;
 
@@ -38,6 +39,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<experts::Experts>()?;
     module.add_function(wrap_pyfunction!(experts::propose_placement, module)?)?;
     module.add_class::<plan::Plan>()?;
+    module.add_class::<shortcut::Shortcut>()?;
     module.add_class::<reservation::Reservation>()?;
     module.add_class::<arguments::DType>()?;
     module.add_class::<array::Array>()?;

@@ -1,5 +1,6 @@
 """The ways in which host blocks travel when neither buffer is in a pool, and NumPy's short cut."""
 
+import contextlib
 import ctypes
 import errno
 import gc
@@ -33,13 +34,51 @@ def exchange():
 
 
 def copies(twice):
-    """Each rank copies what it receives, and what it puts in a ring or sends with a header."""
+    """Each rank copies what it receives, and what it puts in a tray or a ring, or sends with a header."""
     again = (twice | (COUNTS <= 2**14)) & ~np.eye(3, dtype=bool)
     return (COUNTS.sum(0) + (COUNTS * again).sum(1)).tolist()
 
 
-def test_the_ring_copies_twice(fresh, exchange):
-    assert fresh(3, env={"CROSSDOCK_KERNEL_COPY": "0"}).run(exchange) == copies(twice=True)
+def copying_threads():
+    return sum(path.read_text() == "crossdock-copy\n" for path in Path("/proc/self/task").glob("*/comm"))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("kernel_copy", ["0", "1"])
+def test_a_second_thread_shares_the_copies_and_sums(fresh, exchange, kernel_copy, threads):
+    group = fresh(3, env={"CROSSDOCK_KERNEL_COPY": kernel_copy, "CROSSDOCK_COPY_THREADS": str(threads)})
+    assert group.run(exchange) in [copies(twice=True), *[copies(twice=False)] * int(kernel_copy)]
+
+    @group.run
+    def _(comm):
+        x = np.arange(1_000_003) % 1021
+        assert np.array_equal(comm.all_reduce((x + comm.rank).astype("f4")), 3 * x + 3)
+        assert copying_threads() == threads - 1
+
+
+def test_a_full_pool_leaves_the_ring(fresh, exchange):
+    @fresh(3, env={"CROSSDOCK_KERNEL_COPY": "0"}, memory={"hostLimit": "32Mi"}).run
+    def copied(comm):
+        comm.barrier()
+        held = []
+        with contextlib.suppress(crossdock.OutOfMemoryError):
+            while True:
+                held.append(comm.empty(2**16, "u1"))
+        return exchange(comm)
+
+    assert copied == copies(twice=True)
+
+
+@pytest.mark.parametrize("count", [20_001, 5_000_003])
+def test_a_block_for_several_peers_is_staged_once(fresh, count):
+    @fresh(4).run
+    def _(comm):
+        of = lambda rank: np.resize(np.arange(251, dtype="u1") + rank, count)
+        x, everyones, before = of(comm.rank), np.zeros(4 * count, "u1"), metric("copy_bytes_total")
+        comm.all_gather(x, out=everyones)
+        comm.broadcast(x, 2, out=x)
+        assert np.array_equal(x, of(2)) and np.array_equal(everyones, np.concatenate([*map(of, range(4))]))
+        assert metric("copy_bytes_total") - before == 6 * count
 
 
 def test_the_kernel_copies_once_until_seccomp_refuses(fresh, exchange):

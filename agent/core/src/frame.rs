@@ -117,17 +117,21 @@ pub struct Answer {
     /// How many bytes fit there at a time.
     pub window: u64,
     pub read_from: Place,
+    /// If it is not zero, the block is read there in pieces of this many bytes, from two places side by side in turn.
+    pub piece: u32,
 }
 
 impl Answer {
     pub fn encode(&self, stamp: u64) -> Words {
         let (to, from) = (self.write_to, self.read_from);
-        [stamp, self.objects.into(), to.region, to.offset, self.window, from.region, from.offset]
+        let terms = u64::from(self.piece) << 32 | u64::from(self.objects);
+        [stamp, terms, to.region, to.offset, self.window, from.region, from.offset]
     }
 
     pub fn decode(words: &Words) -> Self {
         Self {
-            objects: words[1] != 0,
+            objects: words[1] & 1 != 0,
+            piece: (words[1] >> 32) as u32,
             write_to: Place { region: words[2], offset: words[3] },
             window: words[4],
             read_from: Place { region: words[5], offset: words[6] },

@@ -27,6 +27,10 @@ pub enum Path {
     Relay,
     /// The kernel reads the sender's ordinary memory for the receiver.
     Fetch,
+    /// The sender copies its ordinary memory into its host pool piece by piece, and the receiver reads it there.
+    Tray,
+    /// On one GPU: the receiver maps the sender's own allocation, which is in no pool, and reads that.
+    Loan,
     /// By the link's transport, and for GPU memory through pinned chunks at that end.
     Stream,
 }
@@ -62,7 +66,7 @@ impl Path {
 
     /// Whether one side touches the other's memory, and must say when it has finished.
     pub fn is_direct(self) -> bool {
-        matches!(self, Self::Push | Self::Pull | Self::Window | Self::Fetch)
+        matches!(self, Self::Push | Self::Pull | Self::Window | Self::Fetch | Self::Tray | Self::Loan)
     }
 }
 

@@ -42,6 +42,8 @@ crate::function_table! {
         fn cuMemHostGetDevicePointer_v2(*mut Address, Address, c_uint) -> c_int;
         fn cuMemGetAllocationGranularity(*mut usize, *const CUmemAllocationProp, c_uint) -> c_int;
         fn cuMemCreate(*mut u64, usize, *const CUmemAllocationProp, u64) -> c_int;
+        fn cuMemRetainAllocationHandle(*mut u64, Address) -> c_int;
+        fn cuMemGetAddressRange_v2(*mut Address, *mut usize, Address) -> c_int;
         fn cuMemRelease(u64) -> c_int;
         fn cuMemExportToShareableHandle(*mut c_int, u64, c_uint, u64) -> c_int;
         fn cuMemImportFromShareableHandle(*mut u64, usize, c_uint) -> c_int;

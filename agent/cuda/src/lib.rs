@@ -11,6 +11,7 @@ pub mod nccl;
 mod pin;
 mod pointer;
 mod regions;
+mod segment;
 mod stream;
 mod table;
 mod trace;
@@ -21,6 +22,7 @@ pub use kernels::{Kernel, Module, Piece};
 pub use pin::{Pinned, Pinning};
 pub use pointer::classify;
 pub use regions::{DeviceSource, Imported, Plain};
+pub use segment::Segment;
 pub use stream::{Event, PER_THREAD, SideStream, Stream, StreamFence};
 pub use trace::Range;
 

@@ -21,7 +21,7 @@ use cudarc::driver::sys::{
 use crate::Gpu;
 use crate::driver::cu;
 
-const DESCRIPTOR: CUmemAllocationHandleType =
+pub(crate) const DESCRIPTOR: CUmemAllocationHandleType =
     CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
 fn location(gpu: &Gpu) -> CUmemLocation {

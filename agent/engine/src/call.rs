@@ -6,11 +6,12 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use crossdock_core::frame::Place;
-use crossdock_core::{Error, Op, Rank, Result, Transport};
+use crossdock_core::{Direction, Error, Op, Rank, Result, Transport};
 use crossdock_memory::fork::Private;
 use crossdock_memory::{Block, Kind, Region, Span};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use crate::copy::Load;
 use crate::device::{Copier, Traits};
 use crate::executor::Stop;
 use crate::group::Group;
@@ -18,6 +19,7 @@ use crate::launches;
 use crate::leg::Leg;
 use crate::links::Links;
 use crate::memory::{DEADLINE, NO_STREAM};
+use crossdock_memory::ledger::now;
 
 /// Host bytes copied between looks at the deadline and the epoch: a few milliseconds' worth.
 pub(crate) const STRIDE: usize = 32 << 20;
@@ -31,7 +33,7 @@ pub(crate) enum Round {
     Answer,
     /// This rank has finished with the peer's memory, or has filled its window.
     Done,
-    /// The window may be filled again.
+    /// The window or the tray may be filled again.
     Drained,
     Checksum,
     Climb,
@@ -198,21 +200,44 @@ impl Call<'_> {
     /// # Safety
     /// As for [`Copier::copy`]. The call waits for its copies before it ends.
     pub(crate) async unsafe fn deliver(&mut self, to: Span, from: Span) -> Result<()> {
-        let len = from.len.min(to.len);
-        if len < LONG_COPY || to.kind.gpu().or(from.kind.gpu()).is_some() {
-            // SAFETY: the caller vouches for the spans.
-            return unsafe { self.copier.deliver(to, from) };
-        }
-        for offset in (0..len).step_by(STRIDE) {
-            if offset > 0 {
-                self.line.links.pulse.breathe().await;
+        // SAFETY: the caller vouches for the spans.
+        unsafe {
+            if from.len.min(to.len) < LONG_COPY || to.kind.gpu().or(from.kind.gpu()).is_some() {
+                return self.copier.deliver(to, from);
             }
-            // SAFETY: as above.
-            self.aside(|copier| unsafe {
-                copier.deliver(to.part(offset, STRIDE), from.part(offset, STRIDE))
-            })?;
+            self.make(&[Load::new(to, from, self.copier.outgrows_cache)]).await;
         }
         Ok(())
+    }
+
+    /// Makes and counts host copies, in any order.
+    ///
+    /// # Safety
+    /// As for [`Load::make`], and none touches what another writes.
+    pub(crate) async unsafe fn make(&mut self, loads: &[Load]) {
+        let (helper, bytes) = (&self.line.group.engine.helper, loads.iter().map(|load| load.to.len).sum());
+        if bytes == 0 {
+            return;
+        }
+        let shared = helper.piece_of(bytes);
+        let piece = shared.unwrap_or(STRIDE / 8);
+        let starts = loads.iter().flat_map(|load| (0..load.to.len).step_by(piece).map(move |at| (load, at)));
+        let mut nanos = 0;
+        for (number, starts) in starts.collect::<Vec<_>>().chunks(STRIDE / piece).enumerate() {
+            if number > 0 {
+                self.line.links.pulse.breathe().await;
+            }
+            // SAFETY: the caller vouches for the loads.
+            let (make, started) = (|at: usize| unsafe { starts[at].0.make(starts[at].1, piece) }, now());
+            match shared {
+                Some(_) => self.aside(|_| helper.share(starts.len(), make)),
+                None if bytes >= LONG_COPY => self.aside(|_| (0..starts.len()).for_each(make)),
+                None => (0..starts.len()).for_each(make),
+            }
+            nanos += now() - started;
+        }
+        let made = loads.iter().filter(|load| load.refusal.get().is_none()).map(|load| load.to.len);
+        self.copier.count(Direction::HostToHost, made.sum(), nanos);
     }
 
     /// Waits for the GPU copies made so far.

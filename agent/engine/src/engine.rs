@@ -6,9 +6,11 @@ use crossdock_core::{Error, Result};
 use parking_lot::Mutex;
 
 use crate::board::Board;
+use crate::copy::Helper;
 use crate::device::Nccl;
 use crate::executor::Executor;
 use crate::launches::Launches;
+use crate::loans::Loans;
 use crate::membership::Membership;
 use crate::memory::Memory;
 use crate::transport::{Dialer, Sockets};
@@ -20,6 +22,8 @@ pub struct Engine {
     pub values: Arc<Values>,
     pub(crate) executor: Arc<Executor>,
     pub(crate) launches: Launches,
+    pub(crate) helper: Helper,
+    pub(crate) loans: Loans,
     /// They outlive their channels until NCCL has shut down.
     nccl: Mutex<Vec<Weak<dyn Nccl>>>,
     boards: Mutex<Vec<Weak<Board>>>,
@@ -40,6 +44,8 @@ impl Engine {
         let executor = Executor::new(membership.clone(), dialer);
         let values = Values::new(executor.clone(), memory.clone());
         Arc::new(Self {
+            helper: Helper::new(membership.has_spare_cpu),
+            loans: Loans::default(),
             membership,
             memory,
             values,

@@ -158,17 +158,18 @@ impl Fold {
         unsafe { self.apply(Stage::Finish(ranks), elements, sum) }
     }
 
-    /// Folds `blocks`, each as long as `to`, in their order. `to` is not empty, and may be the first of them.
-    pub(crate) unsafe fn blocks(self, to: Span, blocks: Span) {
-        let (mut tile, ranks) = ([std::mem::MaybeUninit::<u64>::uninit(); TILE], blocks.len / to.len);
+    /// Sets `to` to the fold of what `block` gives for each of `ranks` ranks, in their order. It may be one of them.
+    #[inline]
+    pub(crate) unsafe fn blocks(self, to: Span, ranks: usize, block: impl Fn(usize) -> Span) {
+        let mut tile = [std::mem::MaybeUninit::<u64>::uninit(); TILE];
         let each = size_of_val(&tile) / self.scalar.accumulator() * self.scalar.size();
         tile[..self.widened(to.len.min(each)).div_ceil(8)].fill(std::mem::MaybeUninit::new(0));
         let address = tile.as_mut_ptr().expose_provenance();
         for offset in (0..to.len).step_by(each) {
             let to_part = to.part(offset, each);
             let sum = Span { address, len: self.widened(to_part.len), ..Span::EMPTY };
-            let block = |rank: usize| blocks.part(rank * to.len + offset, to_part.len);
-            // SAFETY: the caller vouches for both, and the sums fit the tile.
+            let block = |rank: usize| block(rank).part(offset, to_part.len);
+            // SAFETY: the caller vouches for all of them, and the sums fit the tile.
             unsafe {
                 self.start(sum, block(0));
                 (1..ranks).for_each(|rank| self.add(sum, block(rank)));

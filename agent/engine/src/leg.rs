@@ -1,6 +1,6 @@
 //! What passes between this rank and one member in one exchange.
 
-use crossdock_core::frame::{Answer, Header};
+use crossdock_core::frame::{Answer, Header, flag};
 use crossdock_core::route::Path;
 use crossdock_core::{Rank, Transport};
 use crossdock_memory::Span;
@@ -59,5 +59,11 @@ impl Leg {
             enclosed: Vec::new(),
             word: 0,
         }
+    }
+
+    /// Whether the outgoing block would be streamed from host memory to host memory on this node.
+    pub fn streams_on_node(&self) -> bool {
+        let on_host = self.send.kind.gpu().is_none() && !self.header.has(flag::OUT_DEVICE);
+        self.near && self.outgoing == Path::Stream && on_host
     }
 }

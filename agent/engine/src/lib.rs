@@ -21,7 +21,7 @@
 //! | `transport` | Shared memory, TCP and RDMA behind a trait |
 //! | `membership`, `memory` | The epoch; the pools |
 //! | `rdma` | The NIC |
-//! | `agent`, `bell`, `copy`, `fabric`, `fold`, `imports`, `launches`, `limits`, `load`, `pulse`, `record`, `site`, `socket` | Know nothing of the rest |
+//! | `agent`, `bell`, `copy`, `fabric`, `fold`, `imports`, `launches`, `limits`, `load`, `loans`, `pulse`, `record`, `site`, `socket` | Know nothing of the rest |
 
 mod agent;
 mod agree;
@@ -44,6 +44,7 @@ mod leg;
 mod limits;
 mod links;
 mod load;
+mod loans;
 mod local_copy;
 mod membership;
 mod memory;

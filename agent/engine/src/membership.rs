@@ -43,6 +43,8 @@ pub struct Membership {
     pub(crate) bell: Bell,
     /// Set when more ranks share this node than this one has CPUs.
     pub(crate) crowded: bool,
+    /// Whether there are two CPUs for each of them.
+    pub(crate) has_spare_cpu: bool,
     ended: AtomicBool,
     state: Mutex<State>,
     changed: Condvar,
@@ -63,6 +65,7 @@ impl Membership {
         Arc::new(Self {
             // A rank bound to one CPU has most likely been given it for itself.
             crowded: cpus > 1 && near_ranks > cpus,
+            has_spare_cpu: 2 * near_ranks <= cpus,
             epoch,
             rank,
             spec,

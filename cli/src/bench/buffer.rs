@@ -12,11 +12,11 @@ pub enum Buffer {
     Gpu(Plain, u32, usize),
 }
 
-fn zeros(words: usize) -> Result<Vec<u64>> {
+pub fn zeros<T: Clone + Default>(count: usize) -> Result<Vec<T>> {
     let mut heap = Vec::new();
-    heap.try_reserve_exact(words)
-        .with_context(|| format!("cannot allocate {} bytes", words.saturating_mul(8)))?;
-    heap.resize(words, 0);
+    heap.try_reserve_exact(count)
+        .with_context(|| format!("cannot allocate {} bytes", count.saturating_mul(size_of::<T>())))?;
+    heap.resize(count, T::default());
     Ok(heap)
 }
 

@@ -15,6 +15,7 @@ use super::{Args, Buffers, pattern};
 pub const LEAST_CALLS: usize = 5;
 pub const MOST_SAMPLES: usize = 1 << 20;
 
+#[derive(Default)]
 pub struct Measured {
     pub calls: usize,
     pub median_nanos: u64,

@@ -1,6 +1,7 @@
-//! `crossdock bench`: times all-to-alls or round trips, and checks every byte outside the timed region.
+//! `crossdock bench`: times collectives or round trips, and checks every byte outside the timed region.
 
 mod buffer;
+mod collective;
 mod links;
 mod measure;
 mod pattern;
@@ -25,10 +26,18 @@ pub struct Args {
     #[serde(skip)]
     sizes: Vec<usize>,
     /// Whose memory the arrays are in
-    #[arg(long, default_value = "pool")]
+    #[arg(
+        long,
+        default_value = "pool",
+        default_value_if("call", clap::builder::ArgPredicate::IsPresent, "plain")
+    )]
     buffers: Buffers,
     /// How each input is shared out
-    #[arg(long, default_value = "uneven")]
+    #[arg(
+        long,
+        default_value = "uneven",
+        default_value_if("call", clap::builder::ArgPredicate::IsPresent, "equal")
+    )]
     splits: Splits,
     /// Time writing the input and reading the output with each call; on a GPU, a kernel before each call
     #[arg(long)]
@@ -48,6 +57,10 @@ pub struct Args {
     /// In place of the all-to-all, time a send and its answer between ranks 0 and 1, 2 and 3, and so on
     #[arg(long, conflicts_with_all = ["splits", "touch", "delay", "links"])]
     round_trip: bool,
+    /// Time this collective on plain host arrays, with a barrier before each call. A size is its larger array's
+    #[arg(long, conflicts_with_all = ["device", "buffers", "splits", "touch", "delay", "links", "round_trip", "plan"])]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    call: Option<collective::Collective>,
     /// Time a plan's calls, whose splits are on the device. Its own output takes the place of the pool's
     #[arg(long, conflicts_with_all = ["round_trip", "delay", "links"])]
     plan: Option<Launch>,
@@ -142,13 +155,14 @@ fn as_rank(args: &Args, comm: Communicator) -> Result<()> {
     let measure = match args.plan {
         Some(_) => plan::measure,
         None if args.round_trip => round_trip::measure,
+        None if args.call.is_some() => collective::measure,
         None => measure::measure,
     };
     for &bytes in &args.sizes {
         report.progress(bytes);
         report.add(&comm, bytes, &measure(&comm, args, device, bytes, seconds)?)?;
     }
-    if !comm.spec().assignments.is_empty() {
+    if !comm.spec().assignments.is_empty() && args.call.is_none() {
         let bytes = args.sizes.iter().copied().min().unwrap_or(8);
         let subgroup = comm.subgroup()?;
         report.add_subgroups(&comm, bytes, &measure(&subgroup, args, device, bytes, 0.0)?)?;

@@ -181,6 +181,8 @@ impl fmt::Display for Report<'_> {
             (name(&self.args.splits), name(&self.args.buffers), name(&self.args.device));
         let call = if self.args.round_trip {
             "Round trips of send and recv".into()
+        } else if let Some(call) = self.args.call {
+            format!("Calls of {}", name(&call))
         } else if let Some((launch, path)) = self.args.plan.zip(self.plan_path) {
             format!("A plan's calls ({}, by the {path} path) with {splits} splits", name(&launch))
         } else {
@@ -200,7 +202,9 @@ impl fmt::Display for Report<'_> {
                 Bytes(*bytes as u64)
             )?;
         }
-        if let Some(largest) = self.results.iter().max_by_key(|result| result.bytes) {
+        // Only an exchange says what each rank sent.
+        let exchanges = self.args.call.is_none();
+        if let Some(largest) = self.results.iter().max_by_key(|result| result.bytes).filter(|_| exchanges) {
             write!(f, "\n\nEach rank at {}:", Bytes(largest.bytes as u64))?;
             rank_table(f, &largest.ranks)?;
         }

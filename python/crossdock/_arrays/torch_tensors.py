@@ -36,7 +36,6 @@ _REAL = [kind for kind in vars(torch).values() if isinstance(kind, torch.dtype) 
 use_torch(
     SimpleNamespace(
         classes=(torch.Tensor, torch.nn.Parameter),
-        strided=torch.strided,
         dtypes={dtype: DTYPES[dtype] for dtype in _REAL if dtype not in _QUANTIZED},
         current_stream=current_stream,
     )

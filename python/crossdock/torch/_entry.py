@@ -2,17 +2,35 @@
 
 from collections.abc import Callable
 from functools import partial, wraps
+from types import SimpleNamespace
 from typing import Any
 
+import torch
+
+from crossdock._errors import Error
+from crossdock._native import Shortcut
 from crossdock.torch import _observers, _recorder
 from crossdock.torch._compile import untraced
 from crossdock.torch._forms import BARRIER, Form
 from crossdock.torch._observers import dispatch_modes, is_profiling
-from crossdock.torch._work import Batch, Work
+from crossdock.torch._reductions import OPS
+from crossdock.torch._work import Batch, Finished, Work
+
+_TOOLS = SimpleNamespace(
+    observers=(is_profiling, dispatch_modes),
+    uses_cuda=torch.cuda.is_initialized,
+    reductions=[(getattr(torch.distributed.ReduceOp, str(theirs)), ours) for theirs, ours in OPS.items()],
+    recorder=_recorder,
+    finished=Finished,
+)
 
 
-def entry(form: Form) -> Callable[[Callable[..., Work]], Callable[..., Any]]:
-    """Gives a method torch's overloads, leaves other backends their devices, and shows the call to torch's tools."""
+def entry(form: Form, shortcut: str = "") -> Callable[[Callable[..., Work]], Callable[..., Any]]:
+    """Gives a method torch's overloads, leaves other backends their devices, and shows the call to torch's tools.
+
+    `shortcut` names the native half's way of doing all that, and the call, where it is a plain one.
+    """
+    take = Shortcut(shortcut, form, _TOOLS).take if shortcut else None
     options, count = form.options, len(form.operands) + (form.options is not None)
 
     def decorate(method: Callable[..., Work]) -> Callable[..., Any]:
@@ -24,6 +42,12 @@ def entry(form: Form) -> Callable[[Callable[..., Work]], Callable[..., Any]]:
                 # This is how torch.distributed calls a barrier.
                 is_usual = len(arguments) == count - 1 and len(named) == 1 and type(named.get("opts")) is options
                 arguments = (*arguments, named["opts"]) if is_usual else form.usual(method.__name__, arguments, named)
+            try:
+                if take is not None and (work := take(group, arguments)) is not None:
+                    return work
+            except Error as error:
+                group._job.explain(error)
+                raise
             theirs = None
             if group._others and (other := _other(form, group, arguments)):
                 theirs = getattr(other, _spelt_for(other, method.__name__))(*arguments)

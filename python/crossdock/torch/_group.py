@@ -195,7 +195,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             returned(call, None, is_over=True)
         return result
 
-    @entry(forms.ALL_TO_ALL_SINGLE)
+    @entry(forms.ALL_TO_ALL_SINGLE, "all_to_all")
     def all_to_all_single(self, out: Tensor, x: Tensor, out_rows: Any, x_rows: Any, opts: Any) -> Work:
         if work := self._short("all_to_all", opts, out, x, (out_rows, x_rows)):
             return work
@@ -206,13 +206,13 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
         return self._start("all_to_all", opts, collectives.all_to_all, outputs, inputs)
 
-    @entry(forms.BROADCAST)
+    @entry(forms.BROADCAST, "broadcast")
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
         if len(tensors) == 1 and (work := self._short("broadcast", opts, tensors[0], tensors[0], opts.rootRank)):
             return work
         return self._start("broadcast", opts, collectives.broadcast, tensors, [], opts.rootRank)
 
-    @entry(forms.ALL_REDUCE)
+    @entry(forms.ALL_REDUCE, "all_reduce")
     def allreduce(self, tensors: Tensors, opts: Any) -> Work:
         name = _op(opts)
         if len(tensors) == 1 and (work := self._short("all_reduce", opts, tensors[0], tensors[0], OPS.get(name))):
@@ -226,7 +226,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             return work
         return self._start("all_reduce", opts, collectives.coalesced, tensors, [], reductions.all_reduce, name)
 
-    @entry(forms.REDUCE)
+    @entry(forms.REDUCE, "reduce")
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         return self._start("reduce_scatter", opts, reductions.reduce, tensors, [], opts.rootRank, _op(opts))
 
@@ -239,7 +239,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         counts = [len(tensors) for tensors in outputs]
         return self._start("all_gather", opts, collectives.all_gather_lists, list(chain(*outputs)), inputs, counts)
 
-    @entry(forms.ALL_GATHER_SINGLE)
+    @entry(forms.ALL_GATHER_SINGLE, "all_gather")
     def all_gather_single(self, out: Tensor, x: Tensor, opts: Any) -> Work:
         if work := self._short("all_gather", opts, out, x, None):
             return work
@@ -255,7 +255,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
         return self._start("reduce_scatter", opts, reductions.reduce_scatter, outputs, list(chain(*inputs)), _op(opts))
 
-    @entry(forms.REDUCE_SCATTER_SINGLE)
+    @entry(forms.REDUCE_SCATTER_SINGLE, "reduce_scatter")
     def reduce_scatter_single(self, out: Tensor, x: Tensor, opts: Any) -> Work:
         name = _op(opts)
         if work := self._short("reduce_scatter", opts, out, x, OPS.get(name)):
@@ -270,7 +270,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             return work
         return self._start("reduce_scatter", opts, collectives.coalesced, outputs, inputs, each, name)
 
-    @entry(forms.GATHER)
+    @entry(forms.GATHER, "gather")
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
         return self._start("all_to_all", opts, collectives.gather, list(chain(*outputs)), inputs, opts.rootRank)
 
@@ -278,11 +278,11 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     def gather_single(self, out: Tensor, x: Tensor, opts: Any) -> Work:
         return self._start("all_to_all", opts, collectives.gather_tensor, [out], [x], opts.rootRank)
 
-    @entry(forms.SCATTER)
+    @entry(forms.SCATTER, "scatter")
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
         return self._start("all_to_all", opts, collectives.scatter, outputs, list(chain(*inputs)), opts.rootRank)
 
-    @entry(forms.BARRIER)
+    @entry(forms.BARRIER, "barrier")
     def barrier(self, opts: Any) -> Work:
         # With a GPU, it must first wait for that to confirm the earlier calls.
         if not torch.cuda.is_initialized() and _is_async(opts) and not self._ended:  # type: ignore[no-untyped-call]

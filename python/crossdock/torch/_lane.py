@@ -99,7 +99,7 @@ class Lane:
         return threading.get_ident() == self._thread.ident
 
     def at_once(self, call: Callable[..., bool], *arguments: object) -> bool:
-        """Makes a blocking call that needs no preparation, unless the thread has work."""
+        """Makes a blocking call that needs no preparation, unless the thread has work. `shortcut.rs` does the same."""
         if self._latest.locked():
             return False
         unless_held(self._queueing)

@@ -50,7 +50,8 @@ class Call:
         return (work := self.work()) is None or (work.is_completed() and work.is_success())
 
 
-_calls: deque[Call] = deque(maxlen=_DEFAULT_SIZE)
+# A shortcut adds its own, which read alike.
+calls: deque[Call] = deque(maxlen=_DEFAULT_SIZE)
 
 
 @dataclass
@@ -65,23 +66,23 @@ class Log:
     messages: int = 0
 
     def __post_init__(self) -> None:
-        global _calls
+        global calls
         self.id = next(_ids)
         name = next(filter(os.environ.get, _SETTINGS), None)
         if name and not os.environ[name].strip().isdecimal():
             raise Error(f"{name} is {os.environ[name]!r}, which is not a whole number; correct or unset it")
         size = int(os.environ[name]) if name else _DEFAULT_SIZE
-        if size != _calls.maxlen:
-            _calls = deque(_calls, size)
+        if size != calls.maxlen:
+            calls = deque(calls, size)
         # A stack costs as much as a small call, so only a program that asks for the recorder pays for it.
-        self._keeps_frames = name is not None
+        self.keeps_frames = name is not None
 
     def begin(self, form: Form, arguments: tuple[Any, ...]) -> Call | None:
         if form.options is None:
             self.messages += 1
         else:
             self.collectives += 1
-        if not _calls.maxlen:
+        if not calls.maxlen:
             return None
         call = Call()
         try:
@@ -92,8 +93,8 @@ class Log:
             call.inputs = call.outputs = []
         call.log, call.form, call.numbers = self, form, (self.collectives, self.messages)
         call.thread, call.made, call.ended, call.work = threading.get_ident(), time.time_ns(), None, None
-        call.frames = _frames() if self._keeps_frames else []
-        _calls.append(call)
+        call.frames = _frames() if self.keeps_frames else []
+        calls.append(call)
         return call
 
 
@@ -156,9 +157,9 @@ def _entry(call: Call, threads: dict[int | None, str]) -> dict[str, Any]:
 
 
 def _added_to(dump: dict[str, Any], has_frames: bool, only_active: bool | None) -> dict[str, Any]:
-    calls, threads = list(_calls), {thread.ident: thread.name for thread in threading.enumerate()}
-    entries = [_entry(call, threads) for call in calls]
-    for call, entry in zip(calls, entries, strict=True):
+    latest, threads = list(calls), {thread.ident: thread.name for thread in threading.enumerate()}
+    entries = [_entry(call, threads) for call in latest]
+    for call, entry in zip(latest, entries, strict=True):
         log = call.log
         dump["pg_config"][log.name] = {"name": log.name, "desc": log.description, "ranks": str(log.ranks)}
         unknown = dict.fromkeys(
@@ -183,13 +184,13 @@ def join_torchs() -> None:
         includeCollectives: Any = None, includeStackTraces: Any = None, onlyActive: Any = None, **more: Any
     ) -> Any:
         theirs = as_pickle(includeCollectives, includeStackTraces, onlyActive, **more)
-        if includeCollectives is False or not _calls:
+        if includeCollectives is False or not calls:
             return theirs
         return pickle.dumps(_added_to(pickle.loads(theirs), includeStackTraces is not False, onlyActive))
 
     def dump_json(includeCollectives: Any = None, onlyActive: Any = None, **more: Any) -> Any:
         theirs = as_json(includeCollectives, onlyActive, **more)
-        if includeCollectives is False or not _calls:
+        if includeCollectives is False or not calls:
             return theirs
         return json.dumps(_added_to(json.loads(theirs), False, onlyActive)).encode()
 

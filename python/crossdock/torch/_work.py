@@ -13,6 +13,7 @@ from crossdock._errors import Error
 from crossdock._native import Pending
 from crossdock._pending import still_pending
 from crossdock.torch._compile import untraced_methods
+from crossdock.torch._forms import tensors_in
 from crossdock.torch._job import Job
 from crossdock.torch._lane import Lane
 from crossdock.torch._observers import waited
@@ -86,6 +87,19 @@ class Work(dist.Work):
 
     def _keep(self) -> None:
         """As a callback, it keeps the handle. The flight recorder takes a call without one for completed."""
+
+
+@untraced_methods
+class Finished(Work):
+    """A call that took a shortcut, which sets `_written`. An `__init__` in Python would take a microsecond."""
+
+    __init__ = dist.Work.__init__  # type: ignore[assignment]
+    _outcome, _stream, _future, _inputs, is_over = _DONE, None, None, None, True
+    _written: Any
+
+    @property
+    def _outputs(self) -> list[torch.Tensor]:  # type: ignore[override]
+        return [] if self._written is None else tensors_in(self._written)
 
 
 @untraced_methods

@@ -88,6 +88,33 @@ class GpuArray:
         return capsule
 
 
+class InSegments(GpuArray):
+    """Bytes in several shareable allocations side by side, as torch's expandable segments are."""
+
+    SEGMENT = 2**21
+
+    def __init__(self, count):
+        self.start, self.each = ctypes.c_void_p(), ctypes.c_size_t(self.SEGMENT)
+        driver().cuMemAddressReserve(ctypes.byref(self.start), ctypes.c_size_t(count * self.SEGMENT))
+        self.handles = [self._map(number) for number in range(count)]
+        self.values = np.frombuffer((ctypes.c_char * (count * self.SEGMENT)).from_address(self.start.value), "u1")
+
+    def _at(self, number):
+        return ctypes.c_void_p(self.start.value + number * self.SEGMENT)
+
+    def _map(self, number):
+        handle = ctypes.c_long()
+        driver().cuMemCreate(ctypes.byref(handle), self.each)
+        assert driver().cuMemMap(self._at(number), self.each, ctypes.c_size_t(0), handle) == 0
+        return handle
+
+    def replace(self, number):
+        """Puts new memory at an old address."""
+        driver().cuMemUnmap(self._at(number), self.each)
+        driver().cuMemRelease(self.handles[number])
+        self.handles[number] = self._map(number)
+
+
 class LikeJax(GpuArray):
     __module__ = "jaxlib._jax"
 

@@ -29,7 +29,7 @@ char queued[4096];
 #define QUEUED(...) snprintf(queued + strlen(queued), sizeof queued - strlen(queued), __VA_ARGS__)
 
 static volatile int launched, aborted;
-static struct { char *start; size_t len; } blocks[256];
+static struct { char *start; size_t len; long handle; } blocks[256];
 
 size_t queue_end(void);
 int queue_has_passed(size_t end), is_capturing(void), launch_kernel(const char *name, unsigned blocks, void *argument);
@@ -94,7 +94,10 @@ int cuMemFree_v2(char *address) {
 int cuMemCreate(long *handle, size_t len) { return ftruncate(*handle = memfd_create("gpu", 0), len); }
 int cuMemExportToShareableHandle(int *fd, long handle) { *fd = dup(handle); return 0; }
 int cuMemImportFromShareableHandle(long *handle, int fd) { return imports == REFUSED ? 101 : (*handle = -dup(fd), 0); }
-int cuMemRelease(long handle) { return close(labs(handle)); }
+static int retained[1 << 16];
+int cuMemRelease(long handle) {
+    return __sync_fetch_and_sub(&retained[labs(handle)], 1) ? 0 : (retained[labs(handle)] = 0, close(labs(handle)));
+}
 int cuMemAddressReserve(void **at, size_t len) { *at = mmap(0, len, 0, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); return 0; }
 
 int cuMemMap(char *at, size_t len, size_t offset, long handle) {
@@ -102,19 +105,34 @@ int cuMemMap(char *at, size_t len, size_t offset, long handle) {
     mprotect(at, len, PROT_READ | PROT_WRITE);
     mmap(at, reached, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, labs(handle), 0);
     for (int i = 0; i < 256; i++)
-        if (__sync_bool_compare_and_swap(&blocks[i].start, 0, at)) return __sync_fetch_and_add(&allocated, blocks[i].len = len), 0;
+        if (__sync_bool_compare_and_swap(&blocks[i].start, 0, at)) return blocks[i].handle = handle, __sync_fetch_and_add(&allocated, blocks[i].len = len), 0;
     return 2;
 }
 
 int cuMemUnmap(char *at, size_t len) {
     for (int i = 0; i < 256; i++)
-        if (blocks[i].start == at) __sync_fetch_and_sub(&allocated, len), blocks[i].start = 0;
+        if (blocks[i].start == at) __sync_fetch_and_sub(&allocated, len), blocks[i].handle = 0, blocks[i].start = 0;
     return munmap(at, len);
 }
 
-int cuPointerGetAttributes(unsigned count, int *asked, unsigned **values, char *address) {
+static int block_at(char *address) {
     for (int i = 0; i < 256; i++)
-        if (blocks[i].start && address >= blocks[i].start && address < blocks[i].start + blocks[i].len) *values[0] = 2;
+        if (blocks[i].start && address >= blocks[i].start && address < blocks[i].start + blocks[i].len) return i;
+    return -1;
+}
+
+int cuMemRetainAllocationHandle(long *handle, char *address) {
+    int i = block_at(address);
+    return i < 0 || !(*handle = blocks[i].handle) ? 1 : (__sync_fetch_and_add(&retained[labs(*handle)], 1), 0);
+}
+
+int cuMemGetAddressRange_v2(char **start, size_t *len, char *address) {
+    int i = block_at(address);
+    return i < 0 ? 500 : (*start = blocks[i].start, *len = blocks[i].len, 0);
+}
+
+int cuPointerGetAttributes(unsigned count, int *asked, unsigned **values, char *address) {
+    if (block_at(address) >= 0) *values[0] = 2;
     return 0;
 }
 

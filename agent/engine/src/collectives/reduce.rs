@@ -187,16 +187,24 @@ unsafe fn target(call: &mut Call<'_>, array: &Exchange<'_>, bytes: usize) -> Res
 /// `blocks` is a pool block on `to`'s device, whose fence keeps it until a kernel has run. `to` is writable, and apart
 /// from it or its first block.
 async unsafe fn fold(call: &mut Call<'_>, fold: Fold, to: Span, blocks: Span) -> Result<()> {
+    let (helper, ranks) = (&call.line.group.engine.helper, call.line.group.size());
     // SAFETY: the caller vouches for both.
-    unsafe {
-        match to.kind.gpu() {
-            _ if to.len == 0 => {}
-            Some(_) => call.copier.device.fold(to, blocks, fold.scalar, fold.reduction)?,
-            None if blocks.len <= GATHERED => fold.blocks(to, blocks),
-            None => {
-                call.line.links.pulse.leave_to_driver().await;
-                call.aside(|_| fold.blocks(to, blocks));
-            }
+    let part = |at, len| unsafe {
+        fold.blocks(to.part(at, len), ranks, |rank| blocks.part(rank * to.len + at, len))
+    };
+    match to.kind.gpu() {
+        _ if to.len == 0 => {}
+        // SAFETY: as above.
+        Some(_) => unsafe { call.copier.device.fold(to, blocks, fold.scalar, fold.reduction)? },
+        None if blocks.len <= GATHERED => part(0, to.len),
+        None => {
+            call.line.links.pulse.leave_to_driver().await;
+            call.aside(|_| {
+                match helper.piece_of(blocks.len).map(|piece| piece.div_ceil(ranks).next_multiple_of(4096)) {
+                    Some(each) => helper.share(to.len.div_ceil(each), |number| part(number * each, each)),
+                    None => part(0, to.len),
+                }
+            });
         }
     }
     Ok(())

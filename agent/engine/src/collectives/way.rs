@@ -58,7 +58,8 @@ pub(super) fn offer(
             (if is_sparse { sparse } else { 0 } | if is_small { by_island } else { 0 }, None)
         }
         Whole::Broadcast { bytes, .. } if may_ride(bytes) => (flag::RIDES, None),
-        Whole::Broadcast { root, bytes } if !is_flat || (size > 2 && bytes >= WORTH_STEPS) => {
+        // Within an island, all can read the root's block at once.
+        Whole::Broadcast { root, bytes } if !is_flat || (is_spread && size > 2 && bytes >= WORTH_STEPS) => {
             steps(Schedule::broadcast(topology, group.me, root, bytes))
         }
         Whole::Broadcast { .. } => (0, None),

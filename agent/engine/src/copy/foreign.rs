@@ -35,8 +35,8 @@ pub fn demanded() -> Option<bool> {
     })
 }
 
-/// Whether this beats two copies through a ring. On AMD's CPUs it does not, unless ranks lack cores, when
-/// each turn of the ring waits for the scheduler.
+/// Whether this beats two copies through shared memory. On AMD's CPUs it does not, unless ranks lack cores, when
+/// each turn there waits for the scheduler.
 pub fn is_faster(crowded: bool) -> bool {
     static AMD: OnceLock<bool> = OnceLock::new();
     crowded || !*AMD.get_or_init(is_amd)
@@ -66,6 +66,9 @@ impl Permit {
     /// # Safety
     /// `to` is writable host memory.
     pub unsafe fn read(&self, to: Span, offset: usize) -> io::Result<()> {
+        if demanded() == Some(false) {
+            return Err(io::Error::other("CROSSDOCK_KERNEL_COPY is 0"));
+        }
         if namespace() != Some(self.namespace) {
             return Err(io::Error::other("the ranks are in different PID namespaces"));
         }

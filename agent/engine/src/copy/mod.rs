@@ -3,12 +3,16 @@
 
 pub mod bypass;
 pub mod foreign;
+mod helper;
+mod load;
 mod queue;
 
 use crossdock_core::Direction;
 use crossdock_cuda::Range;
 use crossdock_memory::Span;
 use crossdock_memory::ledger::LaneSlot;
+pub(crate) use helper::Helper;
+pub(crate) use load::Load;
 pub(crate) use queue::Queue;
 
 /// Copies as much of `from` as fits to the start of `to`. `around_cache` is for an output that is too large for the cache.

@@ -1,15 +1,10 @@
 //! Host blocks within a node where neither buffer is in a pool. The receiver has the kernel read the sender's
-//! memory. If that is refused, as seccomp and Yama may, the block goes through the ring after all.
-#![allow(unsafe_code)]
+//! memory. If that is refused, as seccomp and Yama may, the block goes through the link after all.
 
-use std::io;
-
-use crossdock_core::Direction;
-use crossdock_core::frame::flag::OUT_DEVICE;
 use crossdock_core::route::Path;
-use crossdock_memory::ledger::now;
 
-use crate::call::{Call, Line, STRIDE};
+use crate::call::Line;
+use crate::copy::Load;
 use crate::copy::foreign::{self, Permit};
 use crate::leg::Leg;
 
@@ -17,10 +12,7 @@ use crate::leg::Leg;
 /// the fetches.
 pub(super) fn grant(line: Line<'_>, legs: &mut [Leg]) -> Vec<Permit> {
     let could = |leg: &Leg| {
-        let on_host = leg.send.kind.gpu().is_none() && !leg.header.has(OUT_DEVICE);
-        leg.near
-            && leg.outgoing == Path::Stream
-            && on_host
+        leg.streams_on_node()
             && line.links.inspect(leg.rank, |link| link.wire.sharing().is_some_and(|near| *near.may_fetch()))
                 == Some(true)
     };
@@ -36,27 +28,17 @@ pub(super) fn grant(line: Line<'_>, legs: &mut [Leg]) -> Vec<Permit> {
     permits
 }
 
-/// Fetches a peer's block, if its answer carried a permit. Returns whether that was refused.
-pub(super) async fn fetch(call: &mut Call<'_>, leg: &mut Leg) -> bool {
-    let permit = bytemuck::try_pod_read_unaligned::<Permit>(&leg.enclosed);
-    let (true, Path::Stream, Ok(permit)) = (leg.near, leg.incoming, permit) else { return false };
-    leg.incoming = Path::Fetch;
-    for offset in (0..leg.receive.len).step_by(STRIDE) {
-        if offset > 0 {
-            call.line.links.pulse.breathe().await;
-        }
-        let (to, started) = (leg.receive.part(offset, STRIDE), now());
-        let fetched = match foreign::demanded() {
-            Some(false) => Err(io::Error::other("CROSSDOCK_KERNEL_COPY is 0")),
-            // SAFETY: it is a checked part of the output.
-            _ => call.aside(|_| unsafe { permit.read(to, offset) }),
-        };
-        if let Err(cause) = fetched {
-            let fact = format!("no, so plain buffers are copied twice: {cause}");
-            call.line.group.membership.agent.note("kernel_copy", &fact, "");
-            return true;
-        }
-        call.copier.count(Direction::HostToHost, to.len, now() - started);
-    }
-    false
+/// The fetch of a peer's block, if its answer carried a permit.
+pub(super) fn accept(leg: &mut Leg) -> Option<Load> {
+    let permit = bytemuck::try_pod_read_unaligned::<Permit>(&leg.enclosed).ok()?;
+    (leg.near && leg.incoming == Path::Stream).then(|| {
+        leg.incoming = Path::Fetch;
+        Load::fetching(leg.receive, permit)
+    })
+}
+
+/// Whether the kernel refused it, which status is then told.
+pub(super) fn was_refused(line: Line<'_>, load: &Load) -> bool {
+    let fact = load.refusal.get().map(|cause| format!("no, so plain buffers are copied twice: {cause}"));
+    fact.inspect(|fact| line.group.membership.agent.note("kernel_copy", fact, "")).is_some()
 }

@@ -10,12 +10,14 @@ use crossdock_core::verdict::Statement;
 use crossdock_core::{Result, Transport};
 use crossdock_memory::{Region, Span};
 
-use super::fetch;
 use super::rounds::{check_sources, round, signal};
 use super::same_gpu::{self, LEADER, Relay, Windows};
 use super::streams::Streams;
+use super::trays::{self, Trays};
+use super::{fetch, lend};
 use crate::agree::{self, NOTHING_EXCHANGED};
 use crate::call::{Call, Line, Round};
+use crate::copy::Load;
 use crate::copy::foreign::Permit;
 use crate::executor::Stop;
 use crate::leg::Leg;
@@ -31,6 +33,8 @@ pub(crate) struct Transfer {
     windows: Windows,
     relay: Option<Relay>,
     permits: Vec<Permit>,
+    trays: Trays,
+    loans: Vec<Vec<lend::Stretch>>,
 }
 
 /// Lets the peer reach `span`, if that is in a pool, and says where it is.
@@ -86,17 +90,21 @@ impl Transfer {
     /// The inner error is this rank's lack of memory, to which the others have not yet committed themselves.
     pub async fn prepare(call: &mut Call<'_>, legs: &mut [Leg], buffers: [Span; 2]) -> Result<Result<Self>> {
         let (earlier, mut streams) = (call.held.scratch.len(), Streams::connect(call.line, legs).await?);
-        let permits = fetch::grant(call.line, legs);
-        let is_relayed = legs.iter().any(|leg| leg.incoming == Path::Relay);
+        // Several kernel reads of the same pages hold each other up.
+        let permits = if trays::is_repeated(legs) { Vec::new() } else { fetch::grant(call.line, legs) };
+        let (is_relayed, loans) =
+            (legs.iter().any(|leg| leg.incoming == Path::Relay), lend::grant(call, legs)?);
         Ok(streams.allocate(call).and_then(|()| {
-            let (windows, relay) =
-                (Windows::new(call, legs)?, is_relayed.then(|| Relay::new(call, legs)).transpose()?);
-            Ok(Self { buffers, earlier, streams, windows, relay, permits })
+            let (windows, trays) = (Windows::new(call, legs)?, Trays::new(call, legs)?);
+            let relay = is_relayed.then(|| Relay::new(call, legs)).transpose()?;
+            Ok(Self { buffers, earlier, streams, windows, relay, permits, trays, loans })
         }))
     }
 
     pub async fn answer(&mut self, call: &mut Call<'_>, legs: &mut [Leg]) -> Result<(), Stop> {
-        let Self { buffers: [input, output], streams, windows, relay, permits, .. } = self;
+        let Self { buffers: [input, output], streams, windows, relay, permits, trays, loans, .. } = self;
+        // SAFETY: from checked parts of the input, to trays that the call holds.
+        unsafe { call.make(&trays.staging(0).collect::<Vec<_>>()).await };
         if let Some(relay) = relay {
             relay.down(call, *input).await?;
         }
@@ -120,12 +128,16 @@ impl Transfer {
             }
             let read_from = match leg.outgoing {
                 Path::Pull => Some(leg.send),
+                Path::Tray => {
+                    trays.of(leg).inspect(|(_, piece)| answer.piece = *piece as u32).map(|(tray, _)| tray)
+                }
                 Path::Relay => relay.as_ref().map(|relay| relay.mirror(leg.send)),
                 _ => to_leader.then_some(*input),
             };
             answer.read_from = read_from.map_or(Ok(Place::default()), |span| share(link, span))?;
             let enclosed = match leg.outgoing {
                 Path::Fetch => bytemuck::bytes_of(&permits[index]),
+                Path::Loan => bytemuck::cast_slice(&loans[index]),
                 _ if to_leader => bytemuck::cast_slice(&table),
                 _ => &[],
             };
@@ -148,7 +160,7 @@ impl Transfer {
             let halves = [(leg.outgoing, leg.send), (leg.incoming, leg.receive)];
             for (carried, (path, block)) in leg.carried.iter_mut().zip(halves) {
                 if block.kind.gpu().is_some()
-                    && matches!(path, Path::Push | Path::Pull | Path::Window | Path::Delegated)
+                    && matches!(path, Path::Push | Path::Pull | Path::Window | Path::Loan | Path::Delegated)
                 {
                     *carried = Transport::Cuda;
                 }
@@ -166,45 +178,58 @@ impl Transfer {
     }
 
     async fn pair_by_pair(&mut self, call: &mut Call<'_>, legs: &mut [Leg]) -> Result<(), Stop> {
-        let (line, first, mut unfetched) = (call.line, call.line.group.me.min(legs.len()), Vec::new());
-        for index in (first..legs.len()).chain(0..first) {
-            let leg = &mut legs[index];
-            // A step has no headers, so only the answer says that the block is in a pool.
-            if leg.incoming == Path::Stream && leg.near && leg.answer.read_from.region != 0 {
-                leg.incoming = Path::Pull;
-            }
-            // SAFETY: each span is a checked part of the caller's buffers, or of a region that the call keeps mapped.
-            unsafe {
-                if leg.outgoing == Path::Push {
-                    let to = call.reach(leg.rank, leg.answer.write_to, leg.send.len)?;
-                    call.deliver(to, leg.send).await?;
-                }
-                if leg.incoming == Path::Pull {
-                    let from = call.reach(leg.rank, leg.answer.read_from, leg.receive.len)?;
-                    call.deliver(leg.receive, from).await?;
-                }
-            }
-            if !leg.enclosed.is_empty() && fetch::fetch(call, leg).await {
-                unfetched.push(index);
-            }
-        }
-        Windows::fill(call, legs, 0)?;
+        let (line, first) = (call.line, call.line.group.me.min(legs.len()));
         let mut own =
             legs.iter().find(|leg| leg.is_own).map_or([Span::EMPTY; 2], |leg| [leg.receive, leg.send]);
-        if call.gpu.is_some() {
-            // SAFETY: they are checked parts of the caller's buffers.
-            unsafe { call.deliver(own[0], own[1]).await? };
-            own = [Span::EMPTY; 2];
-            call.copier.device.flush()?;
+        let (mut copies, mut loads, mut fetched) = (Vec::new(), Vec::new(), Vec::new());
+        for index in (first..legs.len()).chain(0..first) {
+            let leg = &mut legs[index];
+            // Only the answer says that the block is in a tray, or in a step that it is in a pool.
+            if leg.incoming == Path::Stream && leg.near && leg.answer.read_from.region != 0 {
+                leg.incoming = if leg.answer.piece > 0 { Path::Tray } else { Path::Pull };
+            }
+            if leg.outgoing == Path::Push {
+                copies.push([call.reach(leg.rank, leg.answer.write_to, leg.send.len)?, leg.send]);
+            }
+            if leg.incoming == Path::Pull {
+                copies.push([leg.receive, call.reach(leg.rank, leg.answer.read_from, leg.receive.len)?]);
+            }
+            lend::read(call, leg)?;
+            loads.extend(fetch::accept(leg).inspect(|_| fetched.push(index)));
+        }
+        let takes = |path| legs.iter().any(|leg| leg.outgoing == path || leg.incoming == path);
+        let has_trays = takes(Path::Tray);
+        // Trays and streams make this copy bit by bit.
+        if call.gpu.is_some() || !(has_trays || takes(Path::Stream)) {
+            copies.push(std::mem::replace(&mut own, [Span::EMPTY; 2]));
+        }
+        // SAFETY: each span is a checked part of the caller's buffers, or of a region that the call keeps mapped.
+        unsafe {
+            for [to, from] in copies {
+                match to.kind.gpu().or(from.kind.gpu()) {
+                    Some(_) => call.copier.deliver(to, from)?,
+                    None => loads.push(Load::new(to, from, call.copier.outgrows_cache)),
+                }
+            }
+            Windows::fill(call, legs, 0)?;
+            call.gpu.map(|_| call.copier.device.flush()).transpose()?;
+            call.make(&loads).await;
+        }
+        let refused = fetched.into_iter().zip(&loads).filter(|(_, load)| fetch::was_refused(line, load));
+        let unfetched: Vec<_> = refused.map(|(index, _)| index).collect();
+        if has_trays {
+            Box::pin(self.trays.run(call, legs, &mut own)).await?;
         }
         let streamed = |_, leg: &Leg| [leg.outgoing, leg.incoming].map(|path| path == Path::Stream);
         self.streams.run(call, legs, streamed, &mut own).await?;
-        // SAFETY: as above.
+        // SAFETY: they are checked parts of the caller's buffers.
         unsafe { call.deliver(own[0], own[1]).await? };
         if call.gpu.is_some() {
             call.finish_copies().await?;
         }
-        check_sources(line, legs.iter().filter(|leg| matches!(leg.incoming, Path::Pull | Path::Fetch))).await;
+        let was_read =
+            |leg: &&Leg| matches!(leg.incoming, Path::Pull | Path::Fetch | Path::Tray | Path::Loan);
+        check_sources(line, legs.iter().filter(was_read)).await;
         let is_direct = |leg: &Leg| leg.outgoing.is_direct() || leg.incoming.is_direct();
         signal(line, Round::Done, legs, |index, leg| {
             is_direct(leg).then(|| unfetched.contains(&index).into())

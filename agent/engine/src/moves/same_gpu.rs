@@ -194,7 +194,9 @@ impl Windows {
 
     /// Empties the windows, and has them filled again until every block has passed.
     pub async fn drain(&self, call: &mut Call<'_>, legs: &mut [Leg]) -> Result<(), Stop> {
-        let window = |index: usize| self.0.get(index).copied().filter(|window| window.len > 0);
+        // A peer that lends its block leaves its window unused.
+        let used: Vec<_> = legs.iter().map(|leg| leg.incoming == Path::Window).collect();
+        let window = |index: usize| self.0.get(index).copied().filter(|window| window.len > 0 && used[index]);
         for pass in 0.. {
             for (index, leg) in legs.iter().enumerate() {
                 if let Some(window) = window(index) {

@@ -139,11 +139,11 @@ fn run(works: &[Work]) {
             Work::Copy(to, from) => bytes(*to).copy_from_slice(bytes(*from)),
             Work::Write(to, from) => bytes(*to).copy_from_slice(from),
             // SAFETY: the engine vouched for both.
-            Work::Fold(to, blocks, fold) => unsafe { fold.blocks(*to, *blocks) },
+            Work::Fold(to, blocks, fold) => unsafe { fold.stacked(*to, *blocks) },
             Work::Kernel { reduce: Some((from, to, fold)), .. } => {
                 let mut sum = vec![0; from.len];
                 // SAFETY: both are slices.
-                unsafe { fold.blocks(Span::of_mut(&mut sum), Span::of_mut(&mut all)) };
+                unsafe { fold.stacked(Span::of_mut(&mut sum), Span::of_mut(&mut all)) };
                 bytes(*to).copy_from_slice(&sum[if to.len < from.len { me * to.len } else { 0 }..][..to.len]);
             }
             Work::Kernel { blocks, .. } => {
@@ -330,4 +330,12 @@ impl Nccl for Communicator {
     fn close(&self) {}
 
     fn await_closed(&self) {}
+}
+
+impl Fold {
+    /// As the kernel takes them: one after another.
+    unsafe fn stacked(self, to: Span, blocks: Span) {
+        // SAFETY: the caller vouches for both.
+        unsafe { self.blocks(to, blocks.len / to.len, |rank| blocks.part(rank * to.len, to.len)) }
+    }
 }

@@ -1,0 +1,281 @@
+//! A torch process group's blocking call on ordinary tensors, from its entry to its handle. It does what `_entry.py`,
+//! `_lane.py` and `_recorder.py` would, whose Python takes twice as long as a small call does.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, SystemTime};
+
+use crossdock::{Op, Reduction};
+use pyo3::exceptions::PyValueError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyList, PyTuple};
+use smallvec::{SmallVec, smallvec};
+
+use crate::arguments;
+use crate::call::blocking;
+use crate::communicator::Communicator;
+use crate::request::Request;
+use crate::tensors::{self, Choice, Rooted, Tensor};
+
+type Any<'py> = Bound<'py, PyAny>;
+type Tensors<'py> = SmallVec<[Tensor<'py>; 1]>;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Whole(Op),
+    Reduce,
+    Gather,
+    Scatter,
+    Barrier,
+}
+
+/// What `_entry.py` has told of torch and of the backend.
+#[derive(FromPyObject)]
+struct Tools {
+    /// Each says whether one of torch's tools must be shown the call.
+    observers: Py<PyTuple>,
+    uses_cuda: Py<PyAny>,
+    /// Pairs of torch's reduction and Crossdock's name for it, the most usual first.
+    reductions: Vec<(Py<PyAny>, Py<PyAny>)>,
+    recorder: Py<PyAny>,
+    /// The class of the handle.
+    finished: Py<PyAny>,
+}
+
+#[pyclass(frozen, module = "crossdock._native")]
+pub struct Shortcut {
+    kind: Kind,
+    form: Py<PyAny>,
+    tools: Tools,
+}
+
+/// A call's request, which a barrier lacks, and its tensors.
+struct Reading<'py> {
+    request: Option<Request<'py>>,
+    inputs: Tensors<'py>,
+    outputs: Tensors<'py>,
+}
+
+fn lone<'py>(list: &Any<'py>) -> Option<Any<'py>> {
+    list.cast_exact::<PyList>().ok().filter(|list| list.len() == 1)?.get_item(0).ok()
+}
+
+/// The tensors in a list of one list, or of none.
+fn nested<'py>(lists: &Any<'py>) -> Option<Tensors<'py>> {
+    if lists.cast_exact::<PyList>().ok()?.is_empty() {
+        return Some(Tensors::new());
+    }
+    lone(lists)?.cast_exact::<PyList>().ok()?.iter().map(|tensor| Tensor::read(&tensor)).collect()
+}
+
+impl Shortcut {
+    fn reduction(&self, opts: &Any<'_>) -> Option<Reduction> {
+        let (py, given) = (opts.py(), opts.getattr(intern!(opts.py(), "reduceOp")).ok()?);
+        let (_, name) = self.tools.reductions.iter().find(|(op, _)| given.eq(op).unwrap_or(false))?;
+        arguments::reduction(name.bind(py)).ok()
+    }
+
+    fn read<'py>(&self, arguments: &[Any<'py>], comm: &crossdock::Communicator) -> Option<Reading<'py>> {
+        let (opts, size) = (arguments.last()?, comm.size());
+        let root = || opts.getattr(intern!(opts.py(), "rootRank")).ok()?.extract().ok();
+        let rooted = || Some(Rooted { root: root()?, rank: comm.rank(), size });
+        let reading =
+            |request: Option<_>, inputs, outputs| Some(Reading { request: Some(request?), inputs, outputs });
+        match (self.kind, arguments) {
+            (Kind::Barrier, _) => {
+                // With a GPU, a capture must be refused and side streams waited for.
+                let uses_cuda = self.tools.uses_cuda.bind(opts.py()).call0().ok()?.is_truthy().ok()?;
+                (!uses_cuda).then(|| Reading { request: None, inputs: smallvec![], outputs: smallvec![] })
+            }
+            (kind, [tensors, _]) => {
+                let x = Tensor::read(&lone(tensors)?)?;
+                let request = match kind {
+                    Kind::Whole(op @ Op::Broadcast) => {
+                        tensors::between(op, None, &x, Choice::Root(root()?), size)
+                    }
+                    Kind::Whole(op) => {
+                        tensors::between(op, None, &x, Choice::Reduction(self.reduction(opts)?), size)
+                    }
+                    _ => rooted()?.reduce(&x, self.reduction(opts)?),
+                };
+                reading(request, smallvec![x.clone()], smallvec![x])
+            }
+            (Kind::Gather, [outputs, inputs, _]) => {
+                let (x, parts) = (Tensor::read(&lone(inputs)?)?, nested(outputs)?);
+                reading(rooted()?.deal(true, &x, &parts), smallvec![x], parts)
+            }
+            (Kind::Scatter, [outputs, inputs, _]) => {
+                let (out, parts) = (Tensor::read(&lone(outputs)?)?, nested(inputs)?);
+                reading(rooted()?.deal(false, &out, &parts), parts, smallvec![out])
+            }
+            (Kind::Whole(op), [out, x, splits @ .., _]) => {
+                let (out, x) = (Tensor::read(out)?, Tensor::read(x)?);
+                let choice = match splits {
+                    [out_rows, x_rows] => Choice::Splits(out_rows.clone(), x_rows.clone()),
+                    _ if op == Op::AllGather => Choice::None,
+                    _ => Choice::Reduction(self.reduction(opts)?),
+                };
+                reading(tensors::between(op, Some(&out), &x, choice, size), smallvec![x], smallvec![out])
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether nothing is queued or watching, and the call is a blocking one.
+    fn is_clear(&self, group: &Any<'_>, lane: &Any<'_>, log: &Any<'_>, opts: &Any<'_>) -> PyResult<bool> {
+        let py = group.py();
+        let has = |owner: &Any<'_>, name| owner.getattr(name)?.is_truthy();
+        let says = |lock, question| lane.getattr(lock)?.call_method0(question)?.is_truthy();
+        for observer in self.tools.observers.bind(py).iter_borrowed() {
+            if observer.call0()?.is_truthy()? {
+                return Ok(false);
+            }
+        }
+        Ok(!(has(opts, intern!(py, "asyncOp"))?
+            || has(group, intern!(py, "_ended"))?
+            || has(group, intern!(py, "_others"))?
+            || has(log, intern!(py, "keeps_frames"))?
+            || has(lane, intern!(py, "_started"))?
+            || says(intern!(py, "_latest"), intern!(py, "locked"))?
+            || says(intern!(py, "_queueing"), intern!(py, "_is_owned"))?
+            || says(intern!(py, "_turn"), intern!(py, "_is_owned"))?))
+    }
+
+    fn record<'py>(&self, log: Any<'py>, reading: &Reading<'py>) -> PyResult<Bound<'py, Recorded>> {
+        let py = log.py();
+        let number = |name| log.getattr(name)?.extract::<u64>();
+        let numbers = (number(intern!(py, "collectives"))? + 1, number(intern!(py, "messages"))?);
+        log.setattr(intern!(py, "collectives"), numbers.0)?;
+        let described = |tensors: &Tensors<'_>| {
+            tensors
+                .iter()
+                .map(|tensor| (tensor.shape.clone().unbind(), tensor.kind.clone().unbind()))
+                .collect()
+        };
+        let recorded = Recorded {
+            log: log.unbind(),
+            form: self.form.clone_ref(py),
+            numbers,
+            tensors: [described(&reading.inputs), described(&reading.outputs)],
+            // SAFETY: it has no preconditions. This is what `threading.get_ident` gives.
+            thread: unsafe { libc::pthread_self() } as u64,
+            made: time_ns(),
+            ended: AtomicU64::new(0),
+        };
+        let (recorded, calls) =
+            (Bound::new(py, recorded)?, self.tools.recorder.bind(py).getattr(intern!(py, "calls"))?);
+        calls.call_method1(intern!(py, "append"), (&recorded,)).map(|_| recorded)
+    }
+}
+
+/// The call's own, or else its group's.
+fn timeout(group: &Any<'_>, opts: &Any<'_>) -> PyResult<Option<Duration>> {
+    let py = group.py();
+    let own: f64 =
+        opts.getattr(intern!(py, "timeout"))?.call_method0(intern!(py, "total_seconds"))?.extract()?;
+    let seconds = if own > 0.0 {
+        Some(own)
+    } else {
+        group.getattr(intern!(py, "_timeout"))?.extract::<Option<f64>>()?
+    };
+    Ok(seconds.map(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX)))
+}
+
+#[pymethods]
+impl Shortcut {
+    #[new]
+    fn new(kind: &str, form: Py<PyAny>, tools: Tools) -> PyResult<Self> {
+        let whole = || Op::ALL.iter().copied().find(|op| op.label() == kind).map(Kind::Whole);
+        let kind = match kind {
+            "reduce" => Kind::Reduce,
+            "gather" => Kind::Gather,
+            "scatter" => Kind::Scatter,
+            "barrier" => Kind::Barrier,
+            _ => whole().ok_or_else(|| PyValueError::new_err(format!("there is no shortcut for {kind}")))?,
+        };
+        Ok(Self { kind, form, tools })
+    }
+
+    /// Makes the call, whose arguments are in its form, and returns its handle. `None`, having done nothing, if it
+    /// needs more than this.
+    fn take<'py>(&self, group: &Any<'py>, arguments: &Bound<'py, PyTuple>) -> PyResult<Option<Any<'py>>> {
+        let (py, arguments) = (group.py(), arguments.iter().collect::<SmallVec<[_; 5]>>());
+        let (lane, log) = (group.getattr(intern!(py, "_lane"))?, group.getattr(intern!(py, "_log"))?);
+        let Some(opts) = arguments.last() else { return Ok(None) };
+        if !self.is_clear(group, &lane, &log, opts)? {
+            return Ok(None);
+        }
+        let comm = group.getattr(intern!(py, "_comm"))?.getattr(intern!(py, "_native"))?;
+        let comm = &comm.cast::<Communicator>()?.get().0;
+        let Some(reading) = self.read(&arguments, comm) else { return Ok(None) };
+        let (timeout, recorded) = (timeout(group, opts)?, self.record(log, &reading)?);
+        let turn = lane.getattr(intern!(py, "_turn"))?;
+        turn.call_method0(intern!(py, "acquire"))?;
+        let outcome = match &reading.request {
+            Some(request) => request.run(py, comm, timeout).map(drop),
+            None => {
+                blocking(py, timeout, |limits| comm.synchronize(limits).and_then(|()| comm.barrier(limits)))
+            }
+        };
+        turn.call_method0(intern!(py, "release"))?;
+        outcome?;
+        recorded.get().ended.store(time_ns(), Relaxed);
+        let work = self.tools.finished.bind(py).call0()?;
+        let written =
+            if self.kind == Kind::Barrier { py.None().into_bound(py) } else { arguments[0].clone() };
+        // The caller may change a list of its own afterwards.
+        let written = written.cast::<PyList>().map_or(written.clone(), |list| list.to_tuple().into_any());
+        work.setattr(intern!(py, "_written"), written).map(|()| Some(work))
+    }
+}
+
+fn time_ns() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
+}
+
+type Described = SmallVec<[(Py<PyTuple>, Py<PyAny>); 1]>;
+
+/// The flight recorder's `Call`, for one that took a shortcut.
+#[pyclass(frozen, module = "crossdock._native")]
+pub struct Recorded {
+    #[pyo3(get)]
+    log: Py<PyAny>,
+    #[pyo3(get)]
+    form: Py<PyAny>,
+    #[pyo3(get)]
+    numbers: (u64, u64),
+    tensors: [Described; 2],
+    #[pyo3(get)]
+    thread: u64,
+    #[pyo3(get)]
+    made: u64,
+    ended: AtomicU64,
+}
+
+#[pymethods]
+impl Recorded {
+    #[getter]
+    fn inputs<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+        PyList::new(py, &self.tensors[0])
+    }
+
+    #[getter]
+    fn outputs<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+        PyList::new(py, &self.tensors[1])
+    }
+
+    #[getter]
+    fn frames(&self) -> Vec<u64> {
+        Vec::new()
+    }
+
+    #[getter]
+    fn ended(&self) -> Option<u64> {
+        Some(self.ended.load(Relaxed)).filter(|&ended| ended > 0)
+    }
+
+    fn is_completed(&self) -> bool {
+        self.ended().is_some()
+    }
+}
