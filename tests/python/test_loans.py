@@ -4,7 +4,8 @@ import sys
 
 import numpy as np
 import pytest
-from scripted import InSegments, LikeCupy, word
+import scripted
+from scripted import InSegments, word
 from support import eventually, metric, status
 
 EXPANDABLE = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
@@ -19,11 +20,14 @@ def test_peers_follow_a_segment_that_is_replaced_and_let_go_of_the_old_one(gpus)
     def _(comm):
         # Rank 2's input cannot be shared, and each block of the others crosses from one segment into the next.
         size = 4 * InSegments.SEGMENT
-        x, out = InSegments(4) if comm.rank < 2 else LikeCupy(np.zeros(size, "u1")), LikeCupy(np.zeros(size, "u1"))
+        x, out = (
+            InSegments(4) if comm.rank < 2 else scripted.LikeCupy(np.zeros(size, "u1")),
+            scripted.LikeCupy(np.zeros(size, "u1")),
+        )
         x.values, block = x.values[5 : 5 + size // 3 * 3 - 9], size // 3 - 3
         held = []
         for round_ in range(3):
-            pattern = lambda source: np.resize(np.arange(251, dtype="u1") + source + round_, 3 * block)  # noqa: B023
+            pattern = lambda source: np.resize(np.arange(251, dtype="u1") + source + round_, 3 * block)
             if comm.rank < 2:
                 x.replace(round_)
             x.values[:], before = pattern(comm.rank), metric("copy_bytes_total")
@@ -78,7 +82,6 @@ def test_memory_that_torch_gives_back_is_freed_though_a_peer_had_mapped_it(fresh
         before = torch.cuda.mem_get_info()[0]
         del sys.x
         torch.cuda.empty_cache()
-        # Half of it was lent, and loans that are merely idle last ten seconds.
-        eventually(lambda: torch.cuda.mem_get_info()[0] > before + 0.9 * 2**30, 5)
+        eventually(lambda: torch.cuda.mem_get_info()[0] > before + 0.9 * 2**30)
 
     group.run(give_back, [1])
