@@ -19,12 +19,9 @@ def test_peers_follow_a_segment_that_is_replaced_and_let_go_of_the_old_one(gpus)
     @gpus(*[{"card": 1, "shares": True}] * 3).run
     def _(comm):
         # Rank 2's input cannot be shared, and each block of the others crosses from one segment into the next.
-        size = 4 * InSegments.SEGMENT
-        x, out = (
-            InSegments(4) if comm.rank < 2 else scripted.LikeCupy(np.zeros(size, "u1")),
-            scripted.LikeCupy(np.zeros(size, "u1")),
-        )
-        x.values, block = x.values[5 : 5 + size // 3 * 3 - 9], size // 3 - 3
+        block = InSegments.SEGMENT + 300_007
+        x = InSegments(4) if comm.rank < 2 else scripted.LikeCupy(np.zeros(4 * block, "u1"))
+        x.values, out = x.values[5:][: 3 * block], scripted.LikeCupy(np.zeros(3 * block, "u1"))
         held = []
         for round_ in range(3):
             pattern = lambda source: np.resize(np.arange(251, dtype="u1") + source + round_, 3 * block)
@@ -33,7 +30,7 @@ def test_peers_follow_a_segment_that_is_replaced_and_let_go_of_the_old_one(gpus)
             x.values[:], before = pattern(comm.rank), metric("copy_bytes_total")
             comm.all_to_all(x, out=out)
             expected = np.concatenate([pattern(source)[comm.rank * block :][:block] for source in range(3)])
-            assert np.array_equal(out.values[: 3 * block], expected)
+            assert np.array_equal(out.values, expected)
             # Only rank 2 also copies into its peers' windows.
             assert metric("copy_bytes_total") - before == block * (5 if comm.rank == 2 else 3)
             held.append(word("allocated").value)
