@@ -51,7 +51,6 @@ NCCL = row("NCCL", "python", "nccl")
 NCCL_SHARING = row("NCCL 2.30", "python", "nccl")
 NCCL_COUNTS = row("NCCL, counts first", "python", "nccl-counts")
 COPY = row("Bare copy", "mpi", "copy")
-SOCKET = row("Bare socket", "mpi", "socket")
 
 Jobs = list[tuple[str, Case]]
 

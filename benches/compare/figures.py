@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from document import figure, table
 
-PEERS = ("Open MPI", "Gloo", "NCCL", "Bare", "An empty")
+PEERS = ("Open MPI", "Gloo", "NCCL", "Bare copy", "An empty")
 ALLOWANCE = 1.05
 
 

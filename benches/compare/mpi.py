@@ -47,7 +47,7 @@ def best(field: Field, name: str, jobs: Sequence[str]) -> list[float]:
     # Open MPI counts the machine's cores, not those that it was confined to.
     crowded = CROWDED.split() * (field.ranks > len(os.sched_getaffinity(0)))
     for number, flags in enumerate(TRANSPORTS[field.path]):
-        turns = [index for index, job in enumerate(jobs) if number == 0 or not job.startswith(("copy ", "socket "))]
+        turns = [index for index, job in enumerate(jobs) if number == 0 or not job.startswith("copy ")]
         start = [binary.with_name("mpirun"), "--allow-run-as-root", "--oversubscribe", "-n", field.ranks]
         plan = "".join(f"{jobs[index]}\n" for index in turns)
         program = [binary, field.device, field.seconds]

@@ -1,12 +1,9 @@
 // Open MPI's side of the comparison, by the method of `crossdock bench`. Prints "median_us TIME" for each job.
 // usage: mpi_rank DEVICE SECONDS < a line for each job: MODE TOUCH and the size*size matrix of 8-byte words
-// MODE: v (MPI_Alltoallv), counts (MPI_Alltoall of the counts first), copy (a bare copy of the input), or
-// socket (two ranks write and read a TCP connection of their own, with no header).
+// MODE: v (MPI_Alltoallv), counts (MPI_Alltoall of the counts first), or copy (a bare copy of the input).
 // On a GPU one rank makes the bare copies of all, since that is the fastest way.
 #include <dlfcn.h>
 #include <mpi.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -32,31 +29,6 @@ static void start_gpu(void) {
     gpu_wait = dlsym(driver, "cuCtxSynchronize");
 }
 
-static int connection(int me) {
-    static int fd = -1, on = 1, backlog = 64 << 10;
-    if (fd >= 0) return fd;
-    struct sockaddr_in at = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
-    socklen_t len = sizeof at;
-    fd = socket(AF_INET, SOCK_STREAM, 0);
-    need(me || !(bind(fd, (void *)&at, len) || listen(fd, 1) || getsockname(fd, (void *)&at, &len)), "listening");
-    MPI_Bcast(&at, sizeof at, MPI_BYTE, 0, MPI_COMM_WORLD);
-    need(me ? !connect(fd, (void *)&at, len) : (fd = accept(fd, NULL, NULL)) >= 0, "connecting");
-    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on), setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &backlog, sizeof backlog);
-    return fd;
-}
-
-// It copies its own block while the connection is not ready.
-static void by_socket(int me, uint64_t *in, uint64_t *out, const int *sent, const int *send_at, const int *received, const int *receive_at) {
-    char *from = (char *)(in + send_at[!me]), *to = (char *)(out + receive_at[!me]);
-    long unsent = sent[!me] * 8l, unread = received[!me] * 8l, copied = 0, wrote, got;
-    while (unsent || unread || copied < sent[me]) {
-        if ((wrote = unsent ? send(connection(me), from, unsent, MSG_DONTWAIT) : 0) > 0) from += wrote, unsent -= wrote;
-        if ((got = unread ? recv(connection(me), to, unread, MSG_DONTWAIT) : 0) > 0) to += got, unread -= got;
-        long words = wrote > 0 || got > 0 ? 0 : sent[me] - copied < 8192 ? sent[me] - copied : 8192;
-        memcpy(out + receive_at[me] + copied, in + send_at[me] + copied, words * 8), copied += words;
-    }
-}
-
 static uint64_t word(int source, int target, int round, size_t index) {
     return (source * 4099 + target) * 1000003ull + round + index * 0x9e3779b97f4a7c15ull;
 }
@@ -65,8 +37,7 @@ static int by_value(const void *a, const void *b) { return (*(double *)a > *(dou
 
 static void measure(const int *matrix, int me, int size, const char *mode, int touch, double seconds) {
     int sent[size], received[size], send_at[size], receive_at[size], more = 1, copies = !strcmp(mode, "copy");
-    int tells_counts = !strcmp(mode, "counts"), is_bare = !strcmp(mode, "socket");
-    need(!is_bare || size == 2, "a socket for other than two ranks");
+    int tells_counts = !strcmp(mode, "counts");
     size_t in_words = 0, out_words = 0, count = 0, most = 1 << 20;
     for (int peer = 0; peer < size; peer++) {
         send_at[peer] = in_words, in_words += sent[peer] = matrix[me * size + peer];
@@ -92,8 +63,7 @@ static void measure(const int *matrix, int me, int size, const char *mode, int t
             if (!on_gpu && touch)
                 for (volatile uint64_t *line = host_in; line < host_in + in_words; line += 8) *line = *line;
             if (tells_counts) MPI_Alltoall(sent, 1, MPI_INT, received, 1, MPI_INT, MPI_COMM_WORLD);
-            if (is_bare) by_socket(me, in, out, sent, send_at, received, receive_at);
-            else if (!copies) MPI_Alltoallv(in, sent, send_at, MPI_UINT64_T, out, received, receive_at, MPI_UINT64_T, MPI_COMM_WORLD);
+            if (!copies) MPI_Alltoallv(in, sent, send_at, MPI_UINT64_T, out, received, receive_at, MPI_UINT64_T, MPI_COMM_WORLD);
             else if (!on_gpu) memcpy(out, in, in_words * 8);
             else if (me == 0) gpu_copy(out, in, in_words * 8 * size), gpu_wait();
             if (!on_gpu && touch)

@@ -19,7 +19,6 @@ from all_to_all import (
     POOL,
     PYTHON,
     PYTHON_PLAIN,
-    SOCKET,
     Growth,
     Race,
 )
@@ -89,7 +88,7 @@ MANY_CORES: dict[str, Suite] = {
     "shm-4": Race("shm", 4, HOST, [SIZES, SHAPES]),
     "shm-8": Race("shm", 8, HOST, [SIZES, SHAPES]),
     "plain-8": Race("shm", 8, PLAIN_WAYS, [[*cases("1Mi,16Mi,32Mi"), *cases("1Mi,16Mi", touch=True)]]),
-    "tcp-delay": Race("tcp", 2, [PLAIN, TORCH, MPI, GLOO, SOCKET], [cases("4Ki,64Ki,1Mi,4Mi,16Mi,64Mi")], delay=100),
+    "tcp-delay": Race("tcp", 2, [PLAIN, TORCH, MPI, GLOO], [cases("4Ki,64Ki,1Mi,4Mi,16Mi,64Mi")], delay=100),
 }
 GPU: dict[str, Suite] = {
     "one-gpu": Race("cuda", 4, ON_ONE_GPU, [GPU_SIZES, GPU_SHAPES]),

@@ -39,6 +39,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<experts::Experts>()?;
     module.add_function(wrap_pyfunction!(experts::propose_placement, module)?)?;
     module.add_class::<plan::Plan>()?;
+    module.add_class::<shortcut::Gate>()?;
     module.add_class::<shortcut::Shortcut>()?;
     module.add_class::<reservation::Reservation>()?;
     module.add_class::<arguments::DType>()?;

@@ -16,7 +16,7 @@ use crate::arguments;
 use crate::call::blocking;
 use crate::communicator::Communicator;
 use crate::request::Request;
-use crate::tensors::{self, Choice, Rooted, Tensor};
+use crate::tensors::{self, Choice, Rooted, Shape, Tensor};
 
 type Any<'py> = Bound<'py, PyAny>;
 type Tensors<'py> = SmallVec<[Tensor<'py>; 1]>;
@@ -34,7 +34,7 @@ enum Kind {
 #[derive(FromPyObject)]
 struct Tools {
     /// Each says whether one of torch's tools must be shown the call.
-    observers: Py<PyTuple>,
+    observers: Vec<Py<PyAny>>,
     uses_cuda: Py<PyAny>,
     /// Pairs of torch's reduction and Crossdock's name for it, the most usual first.
     reductions: Vec<(Py<PyAny>, Py<PyAny>)>,
@@ -48,6 +48,35 @@ pub struct Shortcut {
     kind: Kind,
     form: Py<PyAny>,
     tools: Tools,
+}
+
+/// What a group shows its shortcuts, for as long as they may be taken.
+#[pyclass(frozen, module = "crossdock._native")]
+pub struct Gate {
+    comm: Py<PyAny>,
+    log: Py<PyAny>,
+    lane: Py<PyAny>,
+    started: Py<PyAny>,
+    /// Each says whether this thread is inside the lane already, as in a signal handler.
+    objectors: [Py<PyAny>; 2],
+    /// Acquire and release the lane's turn.
+    turn: [Py<PyAny>; 2],
+}
+
+#[pymethods]
+impl Gate {
+    #[new]
+    fn new(comm: Py<PyAny>, log: Py<PyAny>, lane: Any<'_>) -> PyResult<Self> {
+        let method = |lock: &str, name: &str| lane.getattr(lock)?.getattr(name).map(Bound::unbind);
+        Ok(Self {
+            comm,
+            log,
+            started: lane.getattr("_started")?.unbind(),
+            objectors: [method("_queueing", "_is_owned")?, method("_turn", "_is_owned")?],
+            turn: [method("_turn", "acquire")?, method("_turn", "release")?],
+            lane: lane.unbind(),
+        })
+    }
 }
 
 /// A call's request, which a barrier lacks, and its tensors.
@@ -123,23 +152,21 @@ impl Shortcut {
     }
 
     /// Whether nothing is queued or watching, and the call is a blocking one.
-    fn is_clear(&self, group: &Any<'_>, lane: &Any<'_>, log: &Any<'_>, opts: &Any<'_>) -> PyResult<bool> {
-        let py = group.py();
-        let has = |owner: &Any<'_>, name| owner.getattr(name)?.is_truthy();
-        let says = |lock, question| lane.getattr(lock)?.call_method0(question)?.is_truthy();
-        for observer in self.tools.observers.bind(py).iter_borrowed() {
-            if observer.call0()?.is_truthy()? {
+    fn is_clear(&self, gate: &Gate, opts: &Any<'_>) -> PyResult<bool> {
+        let py = opts.py();
+        for objector in self.tools.observers.iter().chain(&gate.objectors) {
+            if objector.bind(py).call0()?.is_truthy()? {
                 return Ok(false);
             }
         }
-        Ok(!(has(opts, intern!(py, "asyncOp"))?
-            || has(group, intern!(py, "_ended"))?
-            || has(group, intern!(py, "_others"))?
-            || has(log, intern!(py, "keeps_frames"))?
-            || has(lane, intern!(py, "_started"))?
-            || says(intern!(py, "_latest"), intern!(py, "locked"))?
-            || says(intern!(py, "_queueing"), intern!(py, "_is_owned"))?
-            || says(intern!(py, "_turn"), intern!(py, "_is_owned"))?))
+        Ok(!(opts.getattr(intern!(py, "asyncOp"))?.is_truthy()?
+            || gate.started.is_truthy(py)?
+            || gate
+                .lane
+                .bind(py)
+                .getattr(intern!(py, "_latest"))?
+                .call_method0(intern!(py, "locked"))?
+                .is_truthy()?))
     }
 
     fn record<'py>(&self, log: Any<'py>, reading: &Reading<'py>) -> PyResult<Bound<'py, Recorded>> {
@@ -148,10 +175,7 @@ impl Shortcut {
         let numbers = (number(intern!(py, "collectives"))? + 1, number(intern!(py, "messages"))?);
         log.setattr(intern!(py, "collectives"), numbers.0)?;
         let described = |tensors: &Tensors<'_>| {
-            tensors
-                .iter()
-                .map(|tensor| (tensor.shape.clone().unbind(), tensor.kind.clone().unbind()))
-                .collect()
+            tensors.iter().map(|tensor| (tensor.shape.clone(), tensor.kind.clone().unbind())).collect()
         };
         let recorded = Recorded {
             log: log.unbind(),
@@ -201,24 +225,24 @@ impl Shortcut {
     /// needs more than this.
     fn take<'py>(&self, group: &Any<'py>, arguments: &Bound<'py, PyTuple>) -> PyResult<Option<Any<'py>>> {
         let (py, arguments) = (group.py(), arguments.iter().collect::<SmallVec<[_; 5]>>());
-        let (lane, log) = (group.getattr(intern!(py, "_lane"))?, group.getattr(intern!(py, "_log"))?);
-        let Some(opts) = arguments.last() else { return Ok(None) };
-        if !self.is_clear(group, &lane, &log, opts)? {
+        let gate = group.getattr(intern!(py, "_gate"))?;
+        let (Ok(gate), Some(opts)) = (gate.cast::<Gate>().map(Bound::get), arguments.last()) else {
             return Ok(None);
-        }
-        let comm = group.getattr(intern!(py, "_comm"))?.getattr(intern!(py, "_native"))?;
-        let comm = &comm.cast::<Communicator>()?.get().0;
-        let Some(reading) = self.read(&arguments, comm) else { return Ok(None) };
-        let (timeout, recorded) = (timeout(group, opts)?, self.record(log, &reading)?);
-        let turn = lane.getattr(intern!(py, "_turn"))?;
-        turn.call_method0(intern!(py, "acquire"))?;
+        };
+        let comm = gate.comm.bind(py).getattr(intern!(py, "_native"))?;
+        let Ok(Communicator(comm)) = comm.cast::<Communicator>().map(Bound::get) else { return Ok(None) };
+        let Some(reading) = self.is_clear(gate, opts)?.then(|| self.read(&arguments, comm)).flatten() else {
+            return Ok(None);
+        };
+        let (timeout, recorded) = (timeout(group, opts)?, self.record(gate.log.bind(py).clone(), &reading)?);
+        gate.turn[0].call0(py)?;
         let outcome = match &reading.request {
             Some(request) => request.run(py, comm, timeout).map(drop),
             None => {
                 blocking(py, timeout, |limits| comm.synchronize(limits).and_then(|()| comm.barrier(limits)))
             }
         };
-        turn.call_method0(intern!(py, "release"))?;
+        gate.turn[1].call0(py)?;
         outcome?;
         recorded.get().ended.store(time_ns(), Relaxed);
         let work = self.tools.finished.bind(py).call0()?;
@@ -234,7 +258,7 @@ fn time_ns() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
 }
 
-type Described = SmallVec<[(Py<PyTuple>, Py<PyAny>); 1]>;
+type Described = SmallVec<[(Shape, Py<PyAny>); 1]>;
 
 /// The flight recorder's `Call`, for one that took a shortcut.
 #[pyclass(frozen, module = "crossdock._native")]
@@ -257,12 +281,12 @@ pub struct Recorded {
 impl Recorded {
     #[getter]
     fn inputs<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
-        PyList::new(py, &self.tensors[0])
+        PyList::new(py, self.tensors[0].iter().map(|(shape, kind)| (&shape[..], kind)))
     }
 
     #[getter]
     fn outputs<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
-        PyList::new(py, &self.tensors[1])
+        PyList::new(py, self.tensors[1].iter().map(|(shape, kind)| (&shape[..], kind)))
     }
 
     #[getter]

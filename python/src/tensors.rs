@@ -3,11 +3,15 @@
 //! Each function gives `None` for all that needs a copy, a cast or an error, which `torch/_collectives.py` sees to.
 //! Ranks may take different ways through one call, so both must make the same request.
 
+use std::mem::MaybeUninit;
+use std::sync::OnceLock;
+
 use crossdock::{Device, Op, Reduction};
+use dlpark::ffi::{DLDeviceType, DLPackDLTensorFromPyObjectNoSync, DLPackExchangeAPI};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyList, PyTuple};
+use pyo3::types::{PyCapsule, PyDict, PyList, PyTuple};
 use smallvec::{SmallVec, smallvec};
 
 use crate::arguments::{self, Counts, DType, Operand};
@@ -20,15 +24,27 @@ type Any<'py> = Bound<'py, PyAny>;
 pub struct Torch {
     /// The classes whose values are just their elements' bytes.
     classes: Py<PyTuple>,
+    /// DLPack's table of C functions, which reads a tensor in a tenth of the time that its attributes take.
+    exchange: Option<Py<PyCapsule>>,
     /// The dtypes that are neither complex nor quantized.
     dtypes: Py<PyDict>,
     current_stream: Py<PyAny>,
 }
 
 static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
+static DESCRIBE: OnceLock<DLPackDLTensorFromPyObjectNoSync> = OnceLock::new();
 
 #[pyfunction]
 pub fn use_torch(py: Python<'_>, torch: Torch) {
+    let table = torch
+        .exchange
+        .as_ref()
+        .and_then(|capsule| capsule.bind(py).pointer_checked(Some(c"dlpack_exchange_api")).ok());
+    // SAFETY: a capsule of that name holds the table, which lasts as long as the process. Its version comes first.
+    let table = table.map(|table| unsafe { table.cast::<DLPackExchangeAPI>().as_ref() });
+    DESCRIBE.get_or_init(|| {
+        table.filter(|table| table.header.version.major == 1)?.dltensor_from_py_object_no_sync
+    });
     TORCH.get_or_init(py, || torch);
 }
 
@@ -36,10 +52,12 @@ pub fn current_stream(py: Python<'_>) -> Option<Py<PyAny>> {
     TORCH.get(py).map(|torch| torch.current_stream.clone_ref(py))
 }
 
+pub type Shape = SmallVec<[usize; 4]>;
+
 /// A contiguous tensor, as a flat run of elements.
 #[derive(Clone)]
 pub struct Tensor<'py> {
-    pub shape: Bound<'py, PyTuple>,
+    pub shape: Shape,
     /// torch's, and Crossdock's for it.
     pub kind: Any<'py>,
     dtype: Bound<'py, DType>,
@@ -59,30 +77,51 @@ pub enum Choice<'py> {
 
 impl<'py> Tensor<'py> {
     pub fn read(value: &Any<'py>) -> Option<Self> {
-        let (py, class) = (value.py(), value.get_type());
-        let (get, ask) = (|name| value.getattr(name).ok(), |name| value.call_method0(name).ok());
-        let (torch, is_true) = (TORCH.get(py)?, |answer: Option<Any<'_>>| answer?.is_truthy().ok());
-        let is_ordinary = torch.classes.bind(py).iter_borrowed().any(|known| known.is(&class))
-            && is_true(ask(intern!(py, "is_contiguous")))?
-            && !is_true(ask(intern!(py, "is_neg")))?;
-        if !is_ordinary {
+        let (py, class, mut described) = (value.py(), value.get_type(), MaybeUninit::uninit());
+        let (torch, describe) = (TORCH.get(py)?, (*DESCRIBE.get()?)?);
+        if !torch.classes.bind(py).iter_borrowed().any(|known| known.is(&class))
+            || value.call_method0(intern!(py, "is_neg")).ok()?.is_truthy().ok()?
+        {
             return None;
         }
-        let device = if is_true(get(intern!(py, "is_cpu")))? {
-            Device::Cpu
-        } else if is_true(get(intern!(py, "is_cuda")))? {
-            Device::Cuda(ask(intern!(py, "get_device"))?.extract().ok()?)
-        } else {
-            return None;
-        };
-        let kind = get(intern!(py, "dtype"))?;
+        let kind = value.getattr(intern!(py, "dtype")).ok()?;
         let dtype = torch.dtypes.bind(py).get_item(&kind).ok()??.cast_into().ok()?;
-        // The first raises for every layout but the strided one, and the second for a nested tensor.
-        let address = ask(intern!(py, "data_ptr"))?.extract().ok()?;
-        let shape = get(intern!(py, "shape"))?.cast_into::<PyTuple>().ok()?;
-        let count =
-            shape.iter_borrowed().try_fold(1usize, |count, len| count.checked_mul(len.extract().ok()?))?;
-        (address != 0 || count == 0).then_some(Self { shape, kind, dtype, address, count, device })
+        // SAFETY: the value is a tensor. What is described has `ndim` extents and strides, until Python next runs.
+        let (tensor, [extents, strides]) = unsafe {
+            // It fails for a sparse or nested tensor.
+            if describe(value.as_ptr().cast(), described.as_mut_ptr()) != 0 {
+                return PyErr::take(py).and(None);
+            }
+            let tensor = described.assume_init();
+            let read = |first: *mut i64| {
+                if tensor.ndim > 0 { std::slice::from_raw_parts(first, tensor.ndim as usize) } else { &[] }
+            };
+            (tensor, [tensor.shape, tensor.strides].map(read))
+        };
+        let device = match tensor.device.device_type {
+            DLDeviceType::CPU => Device::Cpu,
+            DLDeviceType::CUDA => Device::Cuda(tensor.device.device_id as u32),
+            _ => return None,
+        };
+        let follows =
+            |count: i64, (&len, &stride): (&i64, &i64)| (len == 1 || stride == count).then(|| count * len);
+        let count = if extents.contains(&0) {
+            0
+        } else {
+            extents.iter().zip(strides).rev().try_fold(1, follows)? as usize
+        };
+        let (address, shape) = (
+            tensor.data.expose_provenance() + tensor.byte_offset as usize,
+            extents.iter().map(|&len| len as usize),
+        );
+        (!tensor.data.is_null() || count == 0).then(|| Self {
+            shape: shape.collect(),
+            kind,
+            dtype,
+            address,
+            count,
+            device,
+        })
     }
 
     fn end(&self) -> usize {
@@ -111,7 +150,7 @@ impl<'py> Tensor<'py> {
 
     /// The elements in each rank's block, from its rows. No splits means equal ones.
     fn elements(&self, splits: &Any<'_>, size: usize) -> Option<Counts> {
-        let rows: usize = self.shape.get_borrowed_item(0).ok()?.extract().ok()?;
+        let rows = *self.shape.first()?;
         let splits = splits.cast_exact::<PyList>().ok()?;
         if splits.is_empty() {
             return rows.is_multiple_of(size).then(|| smallvec![self.count / size; size]);
@@ -226,7 +265,7 @@ pub fn operands<'py>(values: [&Any<'py>; 4]) -> Option<[Operand<'py>; 4]> {
     let mut stream = None;
     let operands = values.map(|value| {
         let tensor = Tensor::read(value)?;
-        let shape = tensor.shape.iter_borrowed().map(|len| len.extract().ok()).collect::<Option<_>>()?;
+        let shape = Counts::from_slice(&tensor.shape);
         if stream.is_none() && tensor.device != Device::Cpu {
             stream = Some(tensor.stream()?);
         }

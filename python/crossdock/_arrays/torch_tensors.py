@@ -36,6 +36,7 @@ _REAL = [kind for kind in vars(torch).values() if isinstance(kind, torch.dtype) 
 use_torch(
     SimpleNamespace(
         classes=(torch.Tensor, torch.nn.Parameter),
+        exchange=getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
         dtypes={dtype: DTYPES[dtype] for dtype in _REAL if dtype not in _QUANTIZED},
         current_stream=current_stream,
     )

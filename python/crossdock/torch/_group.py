@@ -18,6 +18,7 @@ from torch._C._distributed_c10d import Store, _allow_inflight_collective_as_grap
 from _crossdock_torch import NAME
 from crossdock._communicator import Communicator
 from crossdock._errors import Error, TimeoutError
+from crossdock._native import Gate
 from crossdock.torch import _collectives as collectives
 from crossdock.torch import _forms as forms
 from crossdock.torch import _reductions as reductions
@@ -95,6 +96,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         self._batch: list[Work] | None = None
         # Why the group can no longer be used, if it cannot.
         self._ended: str | None = None
+        self._gate: Gate | None = None
         _open.append(self)
 
     def _settle(self, timeout: float | None, store: Store, groups: dict[torch.device, Any]) -> None:
@@ -102,6 +104,11 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         self._timeout = self._log.timeout = timeout
         self._store, self._devices = store, list(groups)
         self._others = {device.type: group for device, group in groups.items() if group is not self}
+        if not (self._others or self._log.keeps_frames):
+            self._gate = Gate(self._comm, self._log, self._lane)
+
+    def _end(self, cause: str) -> None:
+        self._ended, self._gate = cause, None
 
     def _check_open(self) -> None:
         if self._ended:
@@ -418,7 +425,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         """Lets queued calls end first. Destroying the default group also leaves the epoch."""
         if self._ended:
             return
-        self._ended = "was destroyed"
+        self._end("was destroyed")
         _open.remove(self)
         for other in set(self._others.values()):
             other.shutdown()
@@ -449,7 +456,7 @@ def close_all() -> None:
 def _disown() -> None:
     """A child has none of the groups' threads, so it would wait for them forever."""
     while _open:
-        _open.pop()._ended = "belongs to the parent process; communicators do not cross fork"
+        _open.pop()._end("belongs to the parent process; communicators do not cross fork")
 
 
 os.register_at_fork(after_in_child=_disown)

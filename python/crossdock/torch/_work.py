@@ -93,6 +93,7 @@ class Work(dist.Work):
 class Finished(Work):
     """A call that took a shortcut, which sets `_written`. An `__init__` in Python would take a microsecond."""
 
+    __slots__ = ("_written",)
     __init__ = dist.Work.__init__  # type: ignore[assignment]
     _outcome, _stream, _future, _inputs, is_over = _DONE, None, None, None, True
     _written: Any

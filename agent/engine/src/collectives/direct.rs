@@ -14,15 +14,17 @@ use crossdock_memory::ledger::now;
 
 use super::agreed;
 use super::plan::Plan;
-use super::request::{Received, Sends};
+use super::request::{Received, Reduce, Sends};
 use crate::agree;
 use crate::call::{Call, Line, Round};
 use crate::executor::Stop;
 use crate::leg::Leg;
-use crate::links::Link;
+use crate::links::{Link, Slotted};
 use crate::moves::pairs::{self, Transfer};
 use crate::moves::rounds::round;
 use crate::moves::{checksum, nccl};
+
+const LEAST_SLOTTED: u32 = 256;
 
 #[inline]
 pub(super) async fn run(call: &mut Call<'_>, plan: &Plan<'_>) -> Result<Received, Stop> {
@@ -36,7 +38,7 @@ pub(super) async fn run(call: &mut Call<'_>, plan: &Plan<'_>) -> Result<Received
     }));
     let checks = line.group.membership.spec.memory.debug.checksum;
     let sums = if checks { Some(Box::pin(checksum::of_sent(call, &legs)).await?) } else { None };
-    headers(line, &mut legs).await?;
+    headers(line, slot_for(line, plan), &mut legs).await?;
     call.gathered.get_or_insert_with(now);
     let mut tally = Tally::of(&legs[0].header);
     legs[1..].iter().for_each(|leg| tally.add(&Tally::of(&leg.header)));
@@ -44,17 +46,21 @@ pub(super) async fn run(call: &mut Call<'_>, plan: &Plan<'_>) -> Result<Received
     let rows: Vec<usize> = legs[..counted].iter().map(|leg| leg.header.rows as usize).collect();
     let mut reduced = false;
     if tally.is_on_host() && tally.has(flag::ALL_INLINE) && !tally.has(flag::STEPS) && !tally.disagrees() {
-        if tally.settled() {
-            plan.lay_out(call, &rows)?;
-        } else {
+        if !tally.settled() {
             let objection = plan.accept(call, &rows).err();
             pairs::object(line, &mut legs, objection).await.inspect_err(|_| drop_inline(line, &mut legs))?;
         }
-        place(call, plan, &rows, &mut legs);
-        copy_inline(call, &mut legs)?;
-        let own = &legs[line.group.me];
-        // SAFETY: they are checked parts of the caller's buffers.
-        unsafe { call.copier.copy(own.receive, own.send)? };
+        if let Some(reduce) = plan.folds_inline(line.group) {
+            fold_inline(line, reduce, &mut legs)?;
+            reduced = true;
+        } else {
+            plan.lay_out(call, &rows)?;
+            place(call, plan, &rows, &mut legs);
+            copy_inline(call, &mut legs)?;
+            let own = &legs[line.group.me];
+            // SAFETY: they are checked parts of the caller's buffers.
+            unsafe { call.copier.copy(own.receive, own.send)? };
+        }
         pairs::count(call, &legs);
     } else {
         let outcome = Box::pin(carry_on(call, plan, &tally, &rows, &mut legs)).await;
@@ -68,15 +74,31 @@ pub(super) async fn run(call: &mut Call<'_>, plan: &Plan<'_>) -> Result<Received
     Ok(plan.received(call, rows, reduced))
 }
 
+/// A small block for several peers on the node is written once, which saves taking its lines from each of their caches.
+#[inline]
+fn slot_for(line: Line<'_>, plan: &Plan<'_>) -> Option<Slotted> {
+    let is_for_all =
+        matches!(plan.exchange.sends, Sends::ToAll | Sends::ToOthers) && plan.header.has(flag::ALL_INLINE);
+    let is_worth_it = line.group.one_node && line.group.size() > 2 && plan.header.largest >= LEAST_SLOTTED;
+    (is_for_all && is_worth_it)
+        .then(|| line.links.put_in_slot(bytes_of(plan.input.part(0, plan.header.largest as usize))))?
+}
+
+#[inline]
+fn bytes_of<'a>(inline: Span) -> &'a [u8] {
+    // SAFETY: an inline block is a checked part of a host input, which outlasts the call.
+    unsafe { std::slice::from_raw_parts(inline.pointer(), inline.len) }
+}
+
 /// Sends each leg's header, and puts the peer's in its place.
 #[inline]
-fn headers(line: Line<'_>, legs: &mut [Leg]) -> impl Future<Output = Result<()>> {
+fn headers(line: Line<'_>, slotted: Option<Slotted>, legs: &mut [Leg]) -> impl Future<Output = Result<()>> {
     let say = move |_, leg: &mut Leg, link: &mut Link, tag| {
         let inline = if leg.outgoing == Path::Inline { leg.send } else { Span::EMPTY };
-        // SAFETY: an inline block is a checked part of a host input.
-        link.post(&leg.header.encode(tag), unsafe {
-            std::slice::from_raw_parts(inline.pointer(), inline.len)
-        });
+        match slotted.and_then(|slotted| line.links.slot_of(slotted)) {
+            Some(slot) => link.post_slot(&leg.header.encode(tag), bytes_of(inline), slot),
+            None => link.post(&leg.header.encode(tag), bytes_of(inline)),
+        }
         if leg.near {
             line.group
                 .lane
@@ -95,7 +117,7 @@ fn headers(line: Line<'_>, legs: &mut [Leg]) -> impl Future<Output = Result<()>>
 pub(super) async fn refuse(line: Line<'_>, header: Header) -> Result<()> {
     let leg = |member| Leg { header, ..Leg::new(line.group, member, Span::EMPTY) };
     let mut legs: Vec<_> = (0..line.group.size()).map(leg).collect();
-    headers(line, &mut legs).await?;
+    headers(line, None, &mut legs).await?;
     drop_inline(line, &mut legs);
     Ok(())
 }
@@ -127,6 +149,31 @@ fn copy_inline(call: &mut Call<'_>, legs: &mut [Leg]) -> Result<()> {
             link.pop(tag);
         }
     }
+    Ok(())
+}
+
+/// Adds up the blocks that came with the headers where they lie.
+#[inline]
+fn fold_inline(line: Line<'_>, Reduce { to, fold, .. }: Reduce<'_>, legs: &mut [Leg]) -> Result<()> {
+    for leg in legs.iter_mut() {
+        leg.receive = match leg.inline {
+            _ if leg.is_own => leg.send,
+            0 => Span::EMPTY,
+            _ => line
+                .links
+                .known(leg.rank)?
+                .peek(line.tag(Round::Header))?
+                .map_or(Span::EMPTY, |(_, payload)| Span::of(payload)),
+        };
+        if leg.receive.len != to.len {
+            return Err(wrong_size(leg));
+        }
+    }
+    if to.len > 0 {
+        // SAFETY: the output was checked, and a link keeps a payload in its place until that is popped.
+        unsafe { fold.blocks(to, legs.len(), |member| legs[member].receive) };
+    }
+    drop_inline(line, legs);
     Ok(())
 }
 

@@ -9,7 +9,7 @@ use crossdock_core::verdict::Statement;
 use crossdock_core::{Error, Rank, Result, splits};
 use crossdock_memory::{Block, Kind, Span};
 
-use super::request::{Exchange, Expect, Received, Sends, Whole};
+use super::request::{Exchange, Expect, Received, Reduce, Sends, Whole};
 use super::way;
 use crate::call::Call;
 use crate::group::Group;
@@ -124,6 +124,15 @@ impl<'a> Plan<'a> {
     pub fn is_inline(&self, group: &Group, member: usize, block: Span) -> bool {
         let may = block.kind.gpu().is_none() && !self.header.has(flag::STEPS);
         block.len == 0 || (may && block.len <= group.inline_limit(member))
+    }
+
+    /// The reduction, if its result is simply the fold of the blocks that this rank gets, and they are the host's.
+    #[inline]
+    pub fn folds_inline(&self, group: &Group) -> Option<Reduce<'a>> {
+        let Whole::Reduce(reduce) = self.exchange.whole else { return None };
+        let is_whole = reduce.shares.is_some() || matches!(self.exchange.sends, Sends::ToAll);
+        (is_whole && reduce.to.kind.gpu().is_none() && !group.membership.spec.memory.debug.checksum)
+            .then_some(reduce)
     }
 
     #[inline]

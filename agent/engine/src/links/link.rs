@@ -73,6 +73,16 @@ impl Link {
         }
     }
 
+    /// [`Self::post`], where the payload also starts a slot that this rank's links share.
+    #[inline]
+    pub fn post_slot(&mut self, words: &Words, payload: &[u8], slot: usize) {
+        let is_clear = self.backlog.is_empty() && !self.bulk.is_writing();
+        match is_clear && self.wire.sharing().is_some_and(|near| near.post_slot(words, slot, payload.len())) {
+            true => self.moved = true,
+            false => self.post(words, payload),
+        }
+    }
+
     /// Submits a frame within the limit only if the transport takes it now.
     #[inline]
     pub fn try_post(&mut self, words: &Words, payload: &[u8]) -> bool {

@@ -17,7 +17,7 @@ use rustix::net::{Shutdown, shutdown};
 
 pub(crate) use self::bulk::Moved;
 use crate::pulse::{Progress, Pulse};
-use crate::transport::Dialer;
+use crate::transport::{Dialer, SLOTS};
 
 /// What [`Table::places`] says of a peer that has no link yet. From `OPEN` up it is that plus the link's index.
 const UNASKED: u16 = 0;
@@ -36,7 +36,13 @@ pub(crate) struct Links {
     pub pulse: Pulse,
     table: RefCell<Table>,
     halted: Cell<bool>,
+    /// How many payloads have been put in slots.
+    slotted: Cell<usize>,
 }
+
+/// A payload that was put in a slot.
+#[derive(Clone, Copy)]
+pub(crate) struct Slotted(usize);
 
 /// A borrowed link. Give it back before pausing.
 pub(crate) struct Lent<'a>(RefMut<'a, Link>, &'a Pulse);
@@ -94,7 +100,12 @@ impl Table {
 impl Links {
     pub fn new(size: usize, dialer: Box<dyn Dialer>) -> Self {
         let table = Table { dialer, places: vec![UNASKED; size], open: Vec::new() };
-        Self { pulse: Pulse::new(), table: RefCell::new(table), halted: Cell::new(false) }
+        Self {
+            pulse: Pulse::new(),
+            table: RefCell::new(table),
+            halted: Cell::new(false),
+            slotted: Cell::new(0),
+        }
     }
 
     /// The link to a peer that will want it too. `None` until it is open, and once the links are halted.
@@ -141,6 +152,32 @@ impl Links {
 
     pub fn for_each(&self, visit: impl FnMut(&mut Link)) {
         self.table.borrow_mut().open.iter_mut().for_each(visit);
+    }
+
+    /// Copies `payload` to where all peers on the node can read it, unless they are still reading what is there.
+    #[inline]
+    #[allow(unsafe_code)]
+    pub fn put_in_slot(&self, payload: &[u8]) -> Option<Slotted> {
+        let (number, table) = (self.slotted.get() + 1, &mut *self.table.borrow_mut());
+        // A slot that one slow peer holds is passed over.
+        self.slotted.set(number);
+        let mut room = None;
+        for near in table.open.iter_mut().filter_map(|link| link.wire.sharing()) {
+            if near.pins(number % SLOTS) {
+                return None;
+            }
+            room.get_or_insert_with(|| near.slot(number % SLOTS));
+        }
+        let room = room?.get(0, payload.len())?;
+        // SAFETY: the links keep it mapped, and no peer reads it now.
+        unsafe { room.pointer().copy_from_nonoverlapping(payload.as_ptr(), room.len) };
+        Some(Slotted(number))
+    }
+
+    /// Its slot, unless a later payload may have taken that.
+    #[inline]
+    pub fn slot_of(&self, Slotted(number): Slotted) -> Option<usize> {
+        (number == self.slotted.get()).then_some(number % SLOTS)
     }
 
     /// Takes the links that peers have opened, and moves what can move on every link, for whomever it is. `ready`

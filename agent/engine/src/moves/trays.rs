@@ -56,10 +56,9 @@ impl Trays {
         let wanted = match group.membership.crowded {
             true => CROWDED_PASS / blocks.len(),
             // Readers wait for the first piece.
-            false if is_repeated => (blocks[0].len / 8).clamp(*PIECE.start(), *PIECE.end()),
+            false if is_repeated => (blocks[0].len / 4).clamp(*PIECE.start(), PASS / 2),
             false => (PASS / blocks.len()).min(*PIECE.end()),
         };
-        let wanted = std::env::var("CROSSDOCK_X_PIECE").ok().and_then(|t| t.parse().ok()).unwrap_or(wanted);
         let piece = wanted.min(group.memory.host_budget(usize::MAX) / (2 * blocks.len())) / 4096 * 4096;
         let len = |block: &Span| block.len.min(2 * piece).next_multiple_of(256);
         let mut rest = match (piece >= LEAST_PIECE).then(|| call.scratch(blocks.iter().map(len).sum(), false))

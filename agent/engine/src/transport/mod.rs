@@ -20,6 +20,7 @@ use crossdock_memory::fork::Private;
 use crossdock_memory::{Region, Span};
 use rustix::event::PollFlags;
 
+pub(crate) use self::shm::SLOTS;
 use crate::membership::Membership;
 use crate::memory::Memory;
 
@@ -109,6 +110,21 @@ pub trait Sharing {
 
     /// `None` if the peer has no such region, as when it has just died.
     fn reach(&mut self, place: Place, len: usize, gpu: Option<&'static Gpu>) -> Result<Option<Reached>>;
+
+    /// One of [`SLOTS`] that all of this rank's peers on the node can read, for a payload that several are to get.
+    fn slot(&self, _slot: usize) -> Span {
+        Span::EMPTY
+    }
+
+    /// Whether this peer may still read it.
+    fn pins(&mut self, _slot: usize) -> bool {
+        false
+    }
+
+    /// As [`Transport::post`], with the start of the slot as its payload.
+    fn post_slot(&mut self, _words: &Words, _slot: usize, _len: usize) -> bool {
+        false
+    }
 
     /// Ask after reading the peer's memory: if it has fenced, what was read cannot be trusted.
     fn peer_gave_up(&self) -> bool;

@@ -6,6 +6,8 @@
 //! ```
 //! Payloads lie one after another, each from the start of a cache line. One that would pass the ring's end goes to
 //! its start. Each mark says how many of the peer's frames have been popped, so a steady call reads no other line.
+//!
+//! A payload that goes to several peers may instead lie in a slot of the sender's *common*, which all of them map.
 
 use crossdock_core::Result;
 use crossdock_core::frame::Words;
@@ -20,10 +22,16 @@ pub(super) const FRAME_LIMIT: usize = 16 << 10;
 const PAYLOADS: usize = 4 * FRAME_LIMIT;
 /// Set in a mark's length if the payload went to the ring's start though there was room after the last.
 const REWOUND: usize = 1 << 31;
+/// Set there, with the slot's number, if it is in the common.
+const IN_COMMON: usize = 1 << 30;
+const SLOT_SHIFT: usize = 28;
+pub(crate) const SLOTS: usize = 4;
+pub(super) const COMMON: usize = SLOTS * FRAME_LIMIT;
 /// A multiple of every common page size, since halves are mapped one by one.
 const GRAIN: usize = 64 << 10;
 const FIRST_PAYLOAD: usize = size_of::<Control>() + HEADS * LINE;
-const _: () = assert!(size_of::<Head>() == LINE && size_of::<Control>() == 4 * 128);
+const _: () =
+    assert!(size_of::<Head>() == LINE && size_of::<Control>() == 4 * 128 && COMMON.is_multiple_of(GRAIN));
 
 #[derive(Clone, Copy)]
 pub(in crate::transport) struct Layout {
@@ -57,10 +65,13 @@ fn end_of(start: u32, len: usize) -> u32 {
 #[inline]
 fn prefetch(_payload: Span) {
     #[cfg(target_arch = "x86_64")]
-    for offset in (0.._payload.len.min(1024)).step_by(LINE) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: every x86-64 has it, and it cannot fault.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(_payload.pointer().wrapping_add(offset).cast()) };
+    for offset in (0.._payload.len.min(4096)).step_by(LINE) {
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        let line = _payload.pointer().wrapping_add(offset).cast();
+        // SAFETY: every x86-64 has it, and it cannot fault. The second level can have more lines on their way.
+        unsafe {
+            if offset < 512 { _mm_prefetch::<_MM_HINT_T0>(line) } else { _mm_prefetch::<_MM_HINT_T1>(line) }
+        };
     }
 }
 
@@ -70,6 +81,9 @@ pub(super) struct Mailbox {
     ours: Span,
     /// Absent until the peer has opened the link too.
     theirs: Option<Span>,
+    their_common: Span,
+    /// For each slot of this rank's common, the latest frame that lies there, until the peer has popped it.
+    pins: [Option<u16>; SLOTS],
     /// Stands in for the peer's until then.
     blank: Box<Control>,
     posted: u16,
@@ -95,6 +109,8 @@ impl Mailbox {
             layout,
             ours,
             theirs: None,
+            their_common: Span::EMPTY,
+            pins: [None; SLOTS],
             blank: Box::default(),
             posted: FIRST,
             acknowledged: FIRST,
@@ -106,9 +122,9 @@ impl Mailbox {
     }
 
     /// # Safety
-    /// `theirs` is a half that starts a page and outlives this.
-    pub unsafe fn complete(&mut self, theirs: Span) {
-        self.theirs = Some(theirs);
+    /// `theirs` is a half that starts a page, `common` is a whole one, and both outlive this.
+    pub unsafe fn complete(&mut self, theirs: Span, common: Span) {
+        (self.theirs, self.their_common) = (Some(theirs), common);
     }
 
     #[inline]
@@ -180,21 +196,56 @@ impl Mailbox {
         true
     }
 
+    /// Posts the `len` bytes that start a slot of the common.
+    #[inline]
+    pub fn post_common(&mut self, words: &Words, slot: usize, len: usize) -> bool {
+        let end = self.ends[self.posted as usize % HEADS];
+        if !self.has_room(end) {
+            return false;
+        }
+        self.head(self.ours, self.posted).publish(
+            self.posted,
+            self.popped,
+            words,
+            IN_COMMON | slot << SLOT_SHIFT | len,
+        );
+        (self.pins[slot], self.posted) = (Some(self.posted), self.posted.wrapping_add(1));
+        self.ends[self.posted as usize % HEADS] = end;
+        true
+    }
+
+    /// Whether the peer may still read that slot.
+    #[inline]
+    pub fn pins(&mut self, slot: usize) -> bool {
+        let Some(frame) = self.pins[slot] else { return false };
+        // A frame so old that its number has come round again only keeps the slot for a moment longer.
+        let is_unread =
+            |this: &Self| frame.wrapping_sub(this.acknowledged) < this.posted.wrapping_sub(this.acknowledged);
+        if is_unread(self) {
+            self.acknowledge(FIRST.wrapping_add(self.side().peer_popped() as u16));
+        }
+        self.pins[slot] = is_unread(self).then_some(frame);
+        self.pins[slot].is_some()
+    }
+
     #[inline]
     pub fn peek(&mut self, frame: &mut Option<Frame>) -> Result<()> {
         let Some(theirs) = self.theirs else { return Ok(()) };
         let Some((words, popped, len)) = self.head(theirs, self.popped).receive(self.popped) else {
             return Ok(());
         };
-        let (len, rewinds) = (len & !REWOUND, len & REWOUND != 0);
+        let (marks, len) = (len, len % (1 << SLOT_SHIFT));
         if len > FRAME_LIMIT {
             return Err(malformed("a frame over the limit"));
         }
-        let start = start_after(self.read_end, len, rewinds);
-        let payload = Self::payload(theirs, start, len);
+        let start = start_after(self.read_end, len, marks & REWOUND != 0);
+        let (payload, end) = match marks & IN_COMMON {
+            0 => (Self::payload(theirs, start, len), end_of(start, len)),
+            _ => (self.their_common.part((marks >> SLOT_SHIFT) % SLOTS * FRAME_LIMIT, len), self.read_end),
+        };
         prefetch(payload);
         self.acknowledge(popped);
-        self.peeked_end = end_of(start, len);
+        self.peeked_end = end;
         *frame = Some(Frame { words, payload });
         Ok(())
     }

@@ -15,7 +15,8 @@ use crossdock_memory::fork::Private;
 use crossdock_memory::{Mapping, Region, Span, sealed_memfd};
 use crossdock_proto::packet;
 pub(super) use mailbox::Layout;
-use mailbox::Mailbox;
+pub(crate) use mailbox::SLOTS;
+use mailbox::{COMMON, FRAME_LIMIT, Mailbox};
 use rustix::event::PollFlags;
 use rustix::thread::sched_getcpu;
 
@@ -34,7 +35,7 @@ const LIFELINE: u64 = 5;
 /// Keeps a burst of notices well within the socket's buffer.
 const FORGETS_AT_ONCE: usize = 32;
 
-/// Room for this rank's half of every mailbox. Only the halves that are used take memory.
+/// Room for this rank's common, and then its half of every mailbox. Only the halves that are used take memory.
 pub(super) struct Arena {
     fd: OwnedFd,
     mapping: Arc<Mapping>,
@@ -48,8 +49,11 @@ pub(super) struct Shm {
     membership: Arc<Membership>,
     layout: Layout,
     mailbox: Mailbox,
-    _ours: Arc<Mapping>,
-    _theirs: Option<Mapping>,
+    arena: Arc<Mapping>,
+    /// The peer's half and its common.
+    _theirs: Option<[Mapping; 2]>,
+    /// What counts towards the pod's limit: the half, and for the first link the common too.
+    charged: i64,
     /// Something was published or made room for, and a sleeping peer has not been rung.
     unrung: bool,
     notices_read: u64,
@@ -72,28 +76,30 @@ impl Shm {
         let arena = match arena {
             Some(arena) => arena,
             None => {
-                let len = layout.half() * membership.near_ranks();
+                let len = COMMON + layout.half() * membership.near_ranks();
                 let fd = sealed_memfd("crossdock-mailbox", len).map_err(failed)?;
                 arena.insert(Arena {
                     mapping: Arc::new(Mapping::new(&fd, len).map_err(failed)?),
                     fd,
-                    used: 0,
+                    used: COMMON,
                 })
             }
         };
         let (offset, len) = (arena.used, layout.half());
         let ours = arena.mapping.span().get(offset, len).ok_or_else(|| malformed("a second link"))?;
         arena.used += len;
-        membership.agent.charge(len as i64);
+        let charged = if offset == COMMON { arena.used } else { len } as i64;
+        membership.agent.charge(charged);
         let mut shm = Self {
             socket,
             closed: false,
             peer,
             membership: membership.clone(),
             layout,
-            // SAFETY: no other link has this part of the arena, which `_ours` keeps mapped.
+            // SAFETY: no other link has this part of the arena, which `arena` keeps mapped.
             mailbox: unsafe { Mailbox::new(layout, ours) },
-            _ours: arena.mapping.clone(),
+            arena: arena.mapping.clone(),
+            charged,
             _theirs: None,
             unrung: false,
             notices_read: 0,
@@ -136,9 +142,11 @@ impl Shm {
             match (notice, fd) {
                 ([WAKE, ..], None) => {}
                 ([MAILBOX, offset, _], Some(fd)) if !self.mailbox.is_complete() => {
-                    let theirs = Mapping::part_of(fd, offset, self.layout.half()).map_err(failed)?;
-                    // SAFETY: `_theirs` keeps it mapped.
-                    unsafe { self.mailbox.complete(self._theirs.insert(theirs).span()) };
+                    let half = Mapping::part_of(&fd, offset, self.layout.half()).map_err(failed)?;
+                    let [half, common] =
+                        self._theirs.insert([half, Mapping::new(fd, COMMON).map_err(failed)?]);
+                    // SAFETY: `_theirs` keeps them mapped.
+                    unsafe { self.mailbox.complete(half.span(), common.span()) };
                     self.unrung = true;
                 }
                 ([kind @ (HOST_REGION | DEVICE_REGION), id, len], Some(fd)) => {
@@ -155,7 +163,7 @@ impl Shm {
 
 impl Drop for Shm {
     fn drop(&mut self) {
-        self.membership.agent.charge(-(self.layout.half() as i64));
+        self.membership.agent.charge(-self.charged);
     }
 }
 
@@ -165,7 +173,7 @@ impl Transport for Shm {
     }
 
     fn frame_limit(&self) -> usize {
-        mailbox::FRAME_LIMIT
+        FRAME_LIMIT
     }
 
     unsafe fn post(&mut self, words: &Words, payload: Span) -> bool {
@@ -280,6 +288,21 @@ impl Sharing for Shm {
         }
         let reached = self.membership.imports.resolve(self.peer, place, len, gpu)?;
         Ok(reached.map(|(span, mapped)| (span, mapped as _)))
+    }
+
+    fn slot(&self, slot: usize) -> Span {
+        self.arena.span().part(slot * FRAME_LIMIT, FRAME_LIMIT)
+    }
+
+    fn pins(&mut self, slot: usize) -> bool {
+        self.mailbox.pins(slot)
+    }
+
+    fn post_slot(&mut self, words: &Words, slot: usize, len: usize) -> bool {
+        let posted = self.mailbox.post_common(words, slot, len);
+        self.mailbox.side().show_cpu(sched_getcpu());
+        self.unrung |= posted;
+        posted
     }
 
     fn peer_gave_up(&self) -> bool {
