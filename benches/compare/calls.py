@@ -11,8 +11,8 @@ from figures import Cell, Figures, Wanted
 from launch import Field
 
 TORCH, RUST, OPEN_MPI = "Crossdock, through torch", "Crossdock, from Rust", "Open MPI"
-EMPTY = "An empty backend, through torch"
-BACKENDS = {TORCH: "crossdock", EMPTY: "empty", "Gloo": "gloo", "NCCL": "nccl"}
+EMPTY, ABORTABLE = "An empty backend, through torch", "NCCL, non-blocking"
+BACKENDS = {TORCH: "crossdock", EMPTY: "empty", "Gloo": "gloo", "NCCL": "nccl", ABORTABLE: "nccl-abortable"}
 TITLES = {"round_trip": "`send` and `recv`, there and back", "counts_first": "`all_to_all`, counts unknown"}
 
 

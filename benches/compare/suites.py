@@ -22,7 +22,7 @@ from all_to_all import (
     Growth,
     Race,
 )
-from calls import EMPTY, OPEN_MPI, RUST, TORCH, Calls
+from calls import ABORTABLE, EMPTY, OPEN_MPI, RUST, TORCH, Calls
 from cases import cases
 from experts_suite import Experts
 from scenarios import Row, Scenario
@@ -93,7 +93,7 @@ MANY_CORES: dict[str, Suite] = {
 GPU: dict[str, Suite] = {
     "one-gpu": Race("cuda", 4, ON_ONE_GPU, [GPU_SIZES, GPU_SHAPES]),
     "nccl": Race("nccl", 2, [PYTHON_PLAIN, NCCL, PYTHON, NCCL_COUNTS], [cases("256,4Ki,1Mi,16Mi,64Mi")]),
-    "nccl-calls": Calls("nccl", 2, [TORCH, NCCL], ON_NCCL, THREE),
+    "nccl-calls": Calls("nccl", 2, [TORCH, NCCL, ABORTABLE], ON_NCCL, THREE),
     "gpu-tcp": Race("cuda-tcp", 2, [PYTHON, GLOO], [cases("1Mi,64Mi")]),
     "experts-gpu": Experts(["gpu"]),
     "experts-graph": Experts(["graph"]),

@@ -20,6 +20,11 @@ SUBGROUPS, RECEIVES = 100, 1000
 
 @functools.cache
 def group_on(backend: str) -> dist.ProcessGroup:
+    if backend == "nccl-abortable":
+        # The mode that Crossdock uses NCCL in.
+        options = dist.ProcessGroupNCCL.Options()
+        options.config.blocking = 0
+        return dist.new_group(backend="nccl", pg_options=options)
     return dist.new_group(backend=backend)
 
 

@@ -198,7 +198,12 @@ impl<'a> Plan<'a> {
             }
             let bytes = self.bytes_for(rows)?;
             // A full pool is reported in the second round, after any dispute over the counts that may be its cause.
-            return Ok(if self.allocate_output(call, bytes).is_ok() { Header::ENOUGH } else { 0 });
+            let needs_none = self.header.has(flag::ALL_INLINE) && self.folds_inline(group).is_some();
+            return Ok(if needs_none || self.allocate_output(call, bytes).is_ok() {
+                Header::ENOUGH
+            } else {
+                0
+            });
         }
         if self.row_bytes == 0 {
             // Rows without bytes always fit, but there can be too many to count, or for `out`'s shape.

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
+use std::ops::Range;
 
 use crossdock_core::reduce::Scalar;
 use crossdock_core::{Error, Reduction, Result, splits};
@@ -199,12 +200,9 @@ async unsafe fn fold(call: &mut Call<'_>, fold: Fold, to: Span, blocks: Span) ->
         None if blocks.len <= GATHERED => part(0, to.len),
         None => {
             call.line.links.pulse.leave_to_driver().await;
-            call.aside(|_| {
-                match helper.piece_of(blocks.len).map(|piece| piece.div_ceil(ranks).next_multiple_of(4096)) {
-                    Some(each) => helper.share(to.len.div_ceil(each), |number| part(number * each, each)),
-                    None => part(0, to.len),
-                }
-            });
+            // By pages, which hold whole elements.
+            let pages = |run: Range<usize>| part(run.start * 4096, run.len() * 4096);
+            call.aside(|_| helper.divide(blocks.len, to.len.div_ceil(4096), 16, pages));
         }
     }
     Ok(())

@@ -1,5 +1,6 @@
 //! A second thread for a call's long copies and sums. One core cannot use all of the memory's bandwidth.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
@@ -58,6 +59,17 @@ impl Helper {
     pub fn piece_of(&self, bytes: usize) -> Option<usize> {
         let piece = || (bytes / 16).next_power_of_two().clamp(64 << 10, 512 << 10);
         (self.is_wanted && bytes >= WORTH_WAKING).then(piece)
+    }
+
+    /// Calls `each` with runs that together are `0..count`, which stands for `bytes` of work, in about `parts` of them.
+    pub fn divide(&self, bytes: usize, count: usize, parts: usize, each: impl Fn(Range<usize>) + Sync) {
+        let len = count.div_ceil(parts).max(1);
+        match self.piece_of(bytes) {
+            Some(_) => {
+                self.share(count.div_ceil(len), |number| each(number * len..count.min((number + 1) * len)))
+            }
+            None => each(0..count),
+        }
     }
 
     /// Calls `each` once with every number below `count`, here or on the other thread, and returns when all are done.

@@ -63,17 +63,16 @@ fn to_bfloat(value: f32) -> u16 {
 
 #[inline(always)]
 unsafe fn sum_narrow(to: Term, terms: &[Term], scalar: usize, width: usize) {
-    let (mut sums, mut halves, mut floats) = ([0f32; TILE], [f16::ZERO; TILE], [0f32; TILE]);
     for first in (0..width).step_by(TILE) {
         let count = TILE.min(width - first);
-        let (sums, halves, floats) = (&mut sums[..count], &mut halves[..count], &mut floats[..count]);
-        sums.fill(0.0);
+        let sums = &mut [0f32; TILE][..count];
         // SAFETY: the caller vouches for the rows.
         unsafe {
             for &Term { address, is_wide, weight } in terms {
                 match if is_wide { F32 } else { scalar } {
                     BF16 => add(sums, weight as f32, elements(address, first, count).map(from_bfloat)),
                     F16 => {
+                        let (halves, floats) = (&mut [f16::ZERO; TILE][..count], &mut [0f32; TILE][..count]);
                         halves
                             .iter_mut()
                             .zip(elements(address, first, count))
@@ -87,6 +86,7 @@ unsafe fn sum_narrow(to: Term, terms: &[Term], scalar: usize, width: usize) {
             match if to.is_wide { F32 } else { scalar } {
                 BF16 => put(to.address, first, sums.iter().copied().map(to_bfloat)),
                 F16 => {
+                    let halves = &mut [f16::ZERO; TILE][..count];
                     halves.convert_from_f32_slice(sums);
                     put(to.address, first, halves.iter().copied());
                 }

@@ -1,5 +1,8 @@
 //! Adds up each token's rows, on each rank, then on each island, and last at its source.
 
+use std::ops::Range;
+use std::sync::OnceLock;
+
 use crossdock_core::{Direction, Error, Result};
 use crossdock_memory::Span;
 use crossdock_memory::ledger::now;
@@ -11,6 +14,7 @@ use super::routing::Routing;
 use super::{Done, Job, Order, flag};
 use crate::agree::{self, NOTHING_EXCHANGED};
 use crate::call::Call;
+use crate::copy::Helper;
 use crate::executor::Stop;
 
 struct Sums<'a> {
@@ -18,6 +22,7 @@ struct Sums<'a> {
     routing: Routing<'a>,
     y: Span,
     me: usize,
+    helper: &'a Helper,
 }
 
 impl Sums<'_> {
@@ -62,10 +67,27 @@ impl Sums<'_> {
     ///
     /// # Safety
     /// `to` is writable and has a row for each token, and `shares` are readable.
-    unsafe fn gather(&self, source: usize, islands: &Islands, shares: &mut [Span], to: Span) -> Result<()> {
+    unsafe fn gather(&self, source: usize, islands: &Islands, shares: &[Span], to: Span) -> Result<()> {
+        let (failure, tokens) = (OnceLock::new(), self.routing.tokens_of(source).len());
+        // Few parts, since each must walk the tokens before it to find its rows.
+        self.helper.divide(to.len, tokens, 4, |part| {
+            // SAFETY: the caller vouches for the memory.
+            let outcome = unsafe { self.gather_part((source, part), islands, &mut shares.to_vec(), to) };
+            outcome.unwrap_or_else(|error| _ = failure.set(error));
+        });
+        failure.into_inner().map_or(Ok(()), Err)
+    }
+
+    unsafe fn gather_part(
+        &self,
+        (source, part): (usize, Range<usize>),
+        islands: &Islands,
+        shares: &mut [Span],
+        to: Span,
+    ) -> Result<()> {
         let (Order { bytes: [bytes, _], scalar, width, .. }, is_own) = (*self.order, source == self.me);
         let (mut terms, mut seen) = (Vec::new(), Vec::new());
-        for (index, token) in self.routing.tokens_of(source).enumerate() {
+        for (index, token) in self.routing.tokens_of(source).enumerate().take(part.end) {
             terms.clear();
             seen.clear();
             for choice in self.routing.choices(token) {
@@ -86,8 +108,10 @@ impl Sums<'_> {
             }
             let to =
                 Term { address: to.address + index * self.bytes(!is_own), is_wide: !is_own, weight: 1.0 };
-            // SAFETY: the caller vouches for `to`, and each term was checked.
-            unsafe { sum(to, &terms, scalar, width) };
+            if index >= part.start {
+                // SAFETY: the caller vouches for `to`, and each term was checked.
+                unsafe { sum(to, &terms, scalar, width) };
+            }
         }
         Ok(())
     }
@@ -108,7 +132,7 @@ pub(super) async unsafe fn run(call: &mut Call<'_>, job: &Job<'_>) -> Result<Don
         let rows = y.len.checked_div(order.bytes[0]).unwrap_or(order.rows);
         // SAFETY: the caller vouches for the table.
         let routing = unsafe { Routing::read(job.inputs[2], layout, order.k, me, rows)? };
-        let sums = Sums { order, routing, y, me };
+        let sums = Sums { order, routing, y, me, helper: &group.engine.helper };
         if sums.routing.tokens_of(me).len() > order.tokens {
             return Err(Error::invalid("the routing has been changed"));
         }
@@ -125,7 +149,9 @@ pub(super) async unsafe fn run(call: &mut Call<'_>, job: &Job<'_>) -> Result<Don
         let out = job.output(call, order, 0, &mut blocks)?;
         // SAFETY: each part was measured for that.
         let reduce = |&(source, part): &(usize, Span)| unsafe { sums.reduce(source, part) };
-        call.aside(|_| parts.iter().filter(|part| part.1.len > 0).for_each(reduce));
+        let some =
+            |sources: Range<usize>| parts[sources].iter().filter(|part| part.1.len > 0).for_each(reduce);
+        call.aside(|_| sums.helper.divide(lengths.iter().sum(), size, size, some));
         let serial = sums.routing.serial;
         Ok(((sums, parts, splits, packed, out), serial))
     };
@@ -144,10 +170,10 @@ pub(super) async unsafe fn run(call: &mut Call<'_>, job: &Job<'_>) -> Result<Don
     if islands.count() > 1 {
         let mut rest = packed;
         let gather = |(source, &tokens): (usize, &usize)| {
-            let (to, mut shares) =
+            let (to, shares) =
                 (take(&mut rest, tokens * order.sum_bytes()), shares_for(source, vec![Span::EMPTY; size]));
             // SAFETY: the call holds `to`, and the islands keep the shares mapped.
-            unsafe { sums.gather(source, &islands, &mut shares, to) }
+            unsafe { sums.gather(source, &islands, &shares, to) }
         };
         call.aside(|_| splits.iter().enumerate().filter(|(_, tokens)| **tokens > 0).try_for_each(gather))?;
         islands.check(call).await;
@@ -161,7 +187,7 @@ pub(super) async unsafe fn run(call: &mut Call<'_>, job: &Job<'_>) -> Result<Don
     // SAFETY: the output has a row for each token, and the shares are kept as above.
     call.aside(|_| unsafe {
         rest.pointer().write_bytes(0, rest.len);
-        sums.gather(me, &islands, &mut shares_for(me, from_abroad), out)
+        sums.gather(me, &islands, &shares_for(me, from_abroad), out)
     })?;
     nanos += now() - started;
     islands.check(call).await;

@@ -1,5 +1,7 @@
 //! Brings each token to the rows of its experts.
 
+use std::ops::Range;
+
 use crossdock_core::experts::{Record, Slot, rank_of};
 use crossdock_core::plan::integers;
 use crossdock_core::verdict::Statement;
@@ -17,6 +19,8 @@ use crate::executor::Stop;
 
 /// The least row that is worth writing around the cache.
 const LONG_ROW: usize = 2048;
+/// How finely two threads share the tokens.
+const PARTS: usize = 32;
 
 /// # Safety
 /// Both are valid and apart, and `to` is writable.
@@ -31,11 +35,11 @@ unsafe fn copy(to: Span, from: Span, around_cache: bool) {
     }
 }
 
-/// Writes a record for each token that has a slot.
-unsafe fn stage(job: &Job<'_>, slots: &[Slot], tray: Span) {
-    let (order @ Order { k, bytes, .. }, [x, scales, _, weights]) = (&job.order, job.inputs);
+/// Writes a record for each of `tokens` that has a slot.
+unsafe fn stage(order: &Order, inputs: [Span; 4], slots: &[Slot], tray: Span, tokens: Range<usize>) {
+    let (Order { k, bytes, .. }, [x, scales, _, weights]) = (order, inputs);
     let (record, x_bytes) = (order.record(), x.len.checked_div(order.tokens).unwrap_or(0));
-    for (token, slots) in slots.chunks(*k).enumerate() {
+    for (token, slots) in slots.chunks(*k).enumerate().take(tokens.end).skip(tokens.start) {
         let to = tray.part(token * record.len, record.len);
         // SAFETY: the caller vouches for the inputs, and the tray has a record for each token.
         unsafe {
@@ -114,7 +118,10 @@ unsafe fn prepare(
     let packed = call.scratch(splits.iter().sum::<usize>() * len, false)?;
     // SAFETY: the caller vouches for the inputs, and the call holds the rest.
     call.aside(|_| unsafe {
-        stage(job, &slots, tray);
+        let (helper, inputs) = (&group.engine.helper, job.inputs);
+        helper.divide(tray.len, slots.len() / order.k, PARTS, |tokens| {
+            stage(order, inputs, &slots, tray, tokens)
+        });
         let mut rest = packed;
         lists
             .iter()
@@ -124,11 +131,11 @@ unsafe fn prepare(
     Ok(Prepared { tray, packed, splits })
 }
 
-/// Reads each token that has rows here once, and writes those.
+/// Reads each of `tokens` that has rows here once, and writes those.
 unsafe fn spread(
     order: &Order,
     routing: &Routing<'_>,
-    batches: &[Span],
+    (batches, tokens): (&[Span], Range<usize>),
     (me, around_cache): (usize, bool),
     to: [Span; 2],
 ) {
@@ -137,17 +144,23 @@ unsafe fn spread(
         to.into_iter().zip(order.bytes).enumerate().filter(|(_, (_, bytes))| *bytes > 0)
     {
         for (source, batch) in batches.iter().enumerate() {
-            for (index, token) in routing.tokens_of(source).enumerate() {
-                let from = batch.part(index * record.len + record.at[part], bytes);
+            let own = routing.tokens_of(source);
+            for token in own.start.max(tokens.start)..own.end.min(tokens.end) {
+                let from = batch.part((token - own.start) * record.len + record.at[part], bytes);
                 for choice in routing.choices(token).filter(|choice| choice.rank == me) {
                     // SAFETY: `part` keeps both inside their spans, which the caller vouches for.
                     unsafe { copy(to.part(choice.row * bytes, bytes), from, around_cache) };
                 }
             }
         }
+    }
+}
+
+unsafe fn zero_gaps(order: &Order, routing: &Routing<'_>, to: [Span; 2]) {
+    for (to, bytes) in to.into_iter().zip(order.bytes) {
         for gap in routing.gaps().chain(order.has(flag::ZEROES_REST).then_some(routing.used..order.rows)) {
             let gap = to.part(gap.start.saturating_mul(bytes), gap.len() * bytes);
-            // SAFETY: as above.
+            // SAFETY: `part` keeps it inside its span, which the caller vouches for.
             unsafe { gap.pointer().write_bytes(0, gap.len) };
         }
     }
@@ -185,7 +198,14 @@ unsafe fn receive<'a>(
     let to = [job.output(call, &order, 0, &mut blocks)?, job.output(call, &order, 1, &mut blocks)?];
     let (started, bytes) = (now(), routing.used * (order.bytes[0] + order.bytes[1]));
     // SAFETY: the batches stay mapped, and the outputs are the call's.
-    call.aside(|_| unsafe { spread(&order, &routing, batches, (group.me, bytes >= group.cache_room), to) });
+    call.aside(|_| unsafe {
+        let (tokens, way) = (routing.tokens_of(group.size() - 1).end, (group.me, bytes >= group.cache_room));
+        group
+            .engine
+            .helper
+            .divide(bytes, tokens, PARTS, |tokens| spread(&order, &routing, (batches, tokens), way, to));
+        zero_gaps(&order, &routing, to);
+    });
     call.copier.time_each = true;
     call.copier.count(Direction::HostToHost, bytes, now() - started);
     Ok((Done { blocks, order, used: routing.used }, routing, counts))
