@@ -28,7 +28,7 @@ def cells(printed):
 
 
 @pytest.mark.parametrize(
-    ("suites", "ranks", "rows"), [("messages collectives async", 2, 23), ("links pods rejoin close", 4, 13)]
+    ("suites", "ranks", "rows"), [("messages collectives async", 2, 32), ("links pods rejoin close", 4, 13)]
 )
 def test_the_other_suites_pass_their_own_checks_and_fill_every_cell(suites, ranks, rows):
     result = compare(*suites.split(), "--ranks", str(ranks), "--sizes", "4Ki", "--only", "Crossdock", "Gloo")

@@ -138,3 +138,17 @@ def test_numpy_arrays_behave_alike_once_their_dtype_is_known(fresh):
         assert len({out.ctypes.data for out, _ in held}) == 100
         del held
         assert (sys.getrefcount(x), sys.getrefcount(x.dtype)) == counts
+
+
+def test_small_blocks_stay_whole_while_more_calls_wait_for_a_late_peer_than_there_are_slots(fresh, tmp_path):
+    @fresh(3).run
+    def _(comm):
+        comms = [comm.split([[0, 1, 2]]) for _ in range(9)]
+        for round_ in range(3):
+            started = tmp_path / str(round_)
+            if comm.rank != round_:
+                eventually(started.exists)
+            of = lambda rank, call: np.full(1000, 100 * round_ + 10 * call + rank)
+            pending = [one.all_reduce(of(comm.rank, call), async_op=True) for call, one in enumerate(comms)]
+            started.touch()
+            assert all(np.array_equal(one.wait(), 3 * of(1, call)) for call, one in enumerate(pending))

@@ -16,7 +16,7 @@ use proptest::prelude::*;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
-use super::shm::{DEVICE_REGION, FORGET, HOST_REGION, Layout, MAILBOX, Shm, WAKE};
+use super::shm::{DEVICE_REGION, FORGET, HOST_REGION, Layout, MAILBOX, SLOTS, Shm, WAKE};
 use super::tcp::{FRAME_LIMIT, Tcp};
 use super::{Frame, Sharing, Transport};
 use crate::agent::Agent;
@@ -177,6 +177,33 @@ proptest! {
             prop_assert!(take_frames(&mut ends[1 - side], takes, &mut received[side]));
         }
         prop_assert!(received == sent);
+    }
+
+    #[test]
+    fn a_slot_is_pinned_exactly_until_its_frame_is_popped(
+        turns in prop::collection::vec((0..=SLOTS, 1..=16usize << 10, 0..3usize), 1..600),
+    ) {
+        let ([mut ours, mut theirs], mut sent, mut received) = (<[_; 2]>::from(socket_pair()).map(shm), vec![], vec![]);
+        let mut latest = [None; SLOTS];
+        prop_assert!(ours.on_ready().is_ok());
+        for (slot, len, takes) in turns {
+            let (words, payload) = ([sent.len() as u64; 7], vec![sent.len() as u8; len]);
+            // SAFETY: the payload is a slice within the limit, and a slot has room for it.
+            let is_posted = unsafe {
+                if slot == SLOTS {
+                    ours.post(&words, Span::of(&payload))
+                } else {
+                    prop_assert_eq!(ours.pins(slot), latest[slot].is_some_and(|frame| frame >= received.len()));
+                    !ours.pins(slot) && {
+                        ours.slot(slot).pointer().copy_from_nonoverlapping(payload.as_ptr(), len);
+                        ours.post_slot(&words, slot, len) && latest[slot].replace(sent.len()) != Some(sent.len())
+                    }
+                }
+            };
+            sent.extend(is_posted.then_some((words, payload)));
+            prop_assert!(take_frames(&mut theirs, takes, &mut received));
+        }
+        prop_assert!(take_frames(&mut theirs, usize::MAX, &mut received) && received == sent);
     }
 
     #[test]
