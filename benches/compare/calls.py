@@ -36,6 +36,8 @@ class Calls:
             for case in (self.sizes[:1] if call == "barrier" else self.sizes)
             for row in rows
             if row != EMPTY or case == self.sizes[0]
+            # In that mode, torch 2.11's all-to-all fails.
+            if row != ABORTABLE or call == "all_reduce"
         ]
         on_torch, on_mpi, on_rust = ([job for job in jobs if job[2] in some] for some in (BACKENDS, [OPEN_MPI], [RUST]))
         answers = field.ask(

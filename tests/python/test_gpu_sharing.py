@@ -80,3 +80,13 @@ def test_trimmed_memory_is_freed_though_a_peer_had_mapped_it_and_is_idle(fresh):
         eventually(lambda: torch.cuda.mem_get_info()[0] > before + 2**33)
 
     group.run(trim, [1])
+
+
+def test_ranks_may_reduce_from_the_host_and_the_gpu_in_one_call(fresh):
+    @fresh(4).run
+    def _(comm):
+        import torch
+
+        for on_gpu in ([], [2], [0, 1, 3]):
+            x = torch.arange(4001.0, device="cuda" if comm.rank in on_gpu else "cpu") + comm.rank
+            assert comm.all_reduce(x, out=x).tolist() == list(range(6, 4 * 4001 + 6, 4))

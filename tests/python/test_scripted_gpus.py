@@ -8,6 +8,7 @@ import threading
 import time
 import types
 
+import numpy as np
 import pytest
 import scripted
 from scripted import GpuArray, LikeJax, script, values_of, word
@@ -227,3 +228,13 @@ def test_wait_waits_for_the_gpu_for_a_library_whose_stream_is_not_known(gpus):
         handle = comm.all_reduce(GpuArray([1]), out=GpuArray([9]), async_op=True)
         threading.Timer(0.2, lambda: script(busy=0)).start()
         assert handle.wait().values.tolist() == [2] and word("busy").value == 0
+
+
+@pytest.mark.parametrize("count", [3, 4001, 100_003])
+def test_ranks_may_reduce_from_the_host_and_the_gpu_in_one_call(gpus, count):
+    @gpus({}, {}, {}, {}).run
+    def _(comm):
+        for on_gpu in ([], [2], [0, 1, 3]):
+            x = np.arange(count, dtype="i4") + comm.rank
+            total = values_of(comm.all_reduce(GpuArray(x))) if comm.rank in on_gpu else comm.all_reduce(x).tolist()
+            assert total == list(range(6, 4 * count + 6, 4))

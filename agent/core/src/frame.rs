@@ -51,6 +51,8 @@ pub mod flag {
     pub const STEPS: u32 = 1 << 14;
     /// Set at the top of the tree, where no two ranks name one GPU.
     pub const DISTINCT_GPUS: u32 = 1 << 15;
+    /// The rank sends each peer only its share of a small `all_reduce`, which is void unless all do.
+    pub const SHARES_OUT: u32 = 1 << 16;
 }
 
 /// The first round: what a rank tells one peer about its call.

@@ -94,7 +94,7 @@ class Finished(Work):
     """A call that took a shortcut, which sets `_written`. An `__init__` in Python would take a microsecond."""
 
     __slots__ = ("_written",)
-    __init__ = dist.Work.__init__  # type: ignore[assignment]
+    __init__ = dist.Work.__init__
     _outcome, _stream, _future, _inputs, is_over = _DONE, None, None, None, True
     _written: Any
 

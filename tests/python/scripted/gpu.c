@@ -139,6 +139,12 @@ int cuPointerGetAttributes(unsigned count, int *asked, unsigned **values, char *
 int cuModuleGetFunction(char **function, size_t module, char *name) { *function = name; return 0; }
 
 int cuLaunchKernel(char *name, int x, int y, int z, int bx, int by, int bz, int shared, size_t stream, void **job) {
+    // Only the sum of int32.
+    struct { int *to, *from; size_t count; int blocks, scalar, reduction; } *fold = *job;
+    if (!strcmp(name, "reduce_blocks") && fold->scalar == 5 && !fold->reduction) {
+        for (size_t i = 0; i < fold->count * fold->blocks; i++) fold->to[i % fold->count] = fold->from[i] + (i < fold->count ? 0 : fold->to[i % fold->count]);
+        return 0;
+    }
     if (strcmp(name, "copy_pieces")) return launch_kernel(name, x, *job);
     struct { struct { void *to, *from; size_t len, tile; } pieces[64]; int count; } *batch = *job;
     for (int i = 0; i < batch->count; i++) memcpy(batch->pieces[i].to, batch->pieces[i].from, batch->pieces[i].len);

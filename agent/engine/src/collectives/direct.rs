@@ -14,7 +14,7 @@ use crossdock_memory::ledger::now;
 
 use super::agreed;
 use super::plan::Plan;
-use super::request::{Received, Reduce, Sends};
+use super::request::{Outcome, Received, Reduce, Sends};
 use crate::agree;
 use crate::call::{Call, Line, Round};
 use crate::executor::Stop;
@@ -44,6 +44,10 @@ pub(super) async fn run(call: &mut Call<'_>, plan: &Plan<'_>) -> Result<Received
     legs[1..].iter().for_each(|leg| tally.add(&Tally::of(&leg.header)));
     let counted = if matches!(plan.exchange.sends, Sends::Nothing) { 0 } else { legs.len() };
     let rows: Vec<usize> = legs[..counted].iter().map(|leg| leg.header.rows as usize).collect();
+    if (tally.any ^ tally.all) & flag::SHARES_OUT != 0 && !tally.disagrees() {
+        drop_inline(line, &mut legs);
+        return Ok(Received { outcome: Outcome::Void, ..plan.received(call, rows, false) });
+    }
     let mut reduced = false;
     if tally.is_on_host() && tally.has(flag::ALL_INLINE) && !tally.has(flag::STEPS) && !tally.disagrees() {
         if !tally.settled() {

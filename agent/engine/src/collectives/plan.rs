@@ -9,7 +9,7 @@ use crossdock_core::verdict::Statement;
 use crossdock_core::{Error, Rank, Result, splits};
 use crossdock_memory::{Block, Kind, Span};
 
-use super::request::{Exchange, Expect, Received, Reduce, Sends, Whole};
+use super::request::{Exchange, Expect, Outcome, Received, Reduce, Sends, Whole};
 use super::way;
 use crate::call::Call;
 use crate::group::Group;
@@ -75,6 +75,7 @@ impl<'a> Plan<'a> {
             | bit(is_open.unwrap_or(pool_shared), flag::OUT_SHARED)
             | bit(given.is_some(), flag::OUT_GIVEN)
             | bit(exchange.expect.is_some(), flag::EXPECTS)
+            | bit(matches!(exchange.whole, Whole::Reduce(Reduce { shares_out: true, .. })), flag::SHARES_OUT)
             | bit(group.one_node, flag::ONE_NODE);
         let header = Header { signature, flags, ..Header::default() };
         let (input, given) = (input.span, given.map(|out| out.span));
@@ -283,7 +284,8 @@ impl<'a> Plan<'a> {
 
     #[inline]
     pub fn received(&self, call: &mut Call<'_>, rows: Vec<usize>, reduced: bool) -> Received {
-        Received { block: call.held.output.take().filter(|block| block.span().len > 0), rows, reduced }
+        let outcome = if reduced { Outcome::Reduced } else { Outcome::Exchanged };
+        Received { block: call.held.output.take().filter(|block| block.span().len > 0), rows, outcome }
     }
 
     pub fn describe(&self, call: &Call<'_>) -> Statement {

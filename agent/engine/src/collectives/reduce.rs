@@ -8,7 +8,7 @@ use crossdock_core::reduce::Scalar;
 use crossdock_core::{Error, Reduction, Result, splits};
 use crossdock_memory::{Block, Span};
 
-use super::request::{Exchange, Expect, Received, Reduce, Sends, Whole};
+use super::request::{Exchange, Expect, Outcome, Received, Reduce, Sends, Whole};
 use super::terms::Terms;
 use super::{exchange, refuse};
 use crate::call::Call;
@@ -17,6 +17,9 @@ use crate::fold::Fold;
 
 /// Up to this many bytes in all, every rank gathers every input, which takes one exchange and not two.
 const GATHERED: usize = 256 << 10;
+
+/// Between the cores of one node, a second exchange takes as long as reading this many bytes does.
+const SECOND_EXCHANGE: usize = 12 << 10;
 
 /// The order in which a reduction adds up floats.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,7 +41,7 @@ impl Choice {
 
     fn reduce<'a>(self, scalar: Scalar, to: Span, shares: Option<&'a [usize]>) -> Reduce<'a> {
         let ordered = scalar.is_float() && self.1 == Order::Ranks;
-        Reduce { to, fold: Fold { scalar, reduction: self.0 }, shares, ordered }
+        Reduce { to, fold: Fold { scalar, reduction: self.0 }, shares, ordered, shares_out: false }
     }
 }
 
@@ -88,7 +91,9 @@ pub async unsafe fn reduce_scatter(
     };
     // SAFETY: the caller vouches for the array, and the target is its `out` or a block of this call.
     unsafe {
-        if let Received { block: Some(blocks), reduced: false, .. } = exchange(call, &shares).await? {
+        if let Received { block: Some(blocks), outcome: Outcome::Exchanged, .. } =
+            exchange(call, &shares).await?
+        {
             fold(call, reduce.fold, to, blocks.span()).await?;
         }
     }
@@ -103,7 +108,7 @@ pub async unsafe fn all_reduce(
     reduction: Reduction,
     order: Order,
 ) -> Result<Option<Block>, Stop> {
-    let (size, me, choice) = (call.line.group.size(), call.line.group.me, Choice(reduction, order));
+    let (size, choice) = (call.line.group.size(), Choice(reduction, order));
     // SAFETY: the caller vouches for the stream.
     let prepared = Scalar::of(array.dtype, reduction)
         .and_then(|scalar| Ok((scalar, unsafe { target(call, array, array.input.len)? })));
@@ -111,8 +116,34 @@ pub async unsafe fn all_reduce(
         Ok((scalar, to)) => choice.reduce(scalar, to, None),
         Err(error) => return Err(refuse(call, error).await),
     };
-    let (count, gathers) =
-        (array.shape.iter().product::<usize>(), array.input.len.saturating_mul(size) <= GATHERED);
+    let (group, len) = (call.line.group, array.input.len);
+    let is_small = len.saturating_mul(size) <= GATHERED;
+    // Only this rank knows where its array is. On a shared GPU, each exchange costs a round of switches.
+    let is_near = group.one_node && group.topology.is_flat() && reduce.to.kind.gpu().is_none();
+    let shares_out =
+        is_small && is_near && len * (size - 1) * size.saturating_sub(2) / size > SECOND_EXCHANGE;
+    let mut attempt = Reduce { shares_out, ..reduce };
+    // SAFETY: the caller vouches for the array.
+    while !unsafe { reduce_to_all(call, array, choice, attempt, is_small && !attempt.shares_out).await? } {
+        attempt.shares_out = false;
+    }
+    Ok(call.held.result.take())
+}
+
+/// With `gathers`, every rank gets every input whole. Returns false if the exchange was void.
+///
+/// # Safety
+/// As for [`all_reduce`].
+#[inline]
+async unsafe fn reduce_to_all(
+    call: &mut Call<'_>,
+    array: &Exchange<'_>,
+    choice: Choice,
+    reduce: Reduce<'_>,
+    gathers: bool,
+) -> Result<bool, Stop> {
+    let (size, me, count) =
+        (call.line.group.size(), call.line.group.me, array.shape.iter().product::<usize>());
     let share = |rank: usize| count / size + usize::from(rank < count % size);
     let splits: Vec<usize> = (0..if gathers { 0 } else { size }).map(share).collect();
     let terms = Terms { name: "shape", numbers: array.shape, choice: ("op", &choice) };
@@ -127,8 +158,9 @@ pub async unsafe fn all_reduce(
     };
     // SAFETY: the caller vouches for the array; the rest is memory that this call holds.
     unsafe {
-        let Received { block: blocks, reduced: false, .. } = exchange(call, &first).await? else {
-            return Ok(call.held.result.take());
+        let blocks = match exchange(call, &first).await? {
+            Received { block, outcome: Outcome::Exchanged, .. } => block,
+            Received { outcome, .. } => return Ok(outcome == Outcome::Reduced),
         };
         let all = blocks.as_ref().map_or(reduce.to.part(0, 0), Block::span);
         call.held.scratch.extend(blocks);
@@ -150,7 +182,7 @@ pub async unsafe fn all_reduce(
             Box::pin(exchange(call, &second)).await?;
         }
     }
-    Ok(call.held.result.take())
+    Ok(true)
 }
 
 /// The array's `out`, or else `bytes` from the pool of its device, which the call holds as its result.

@@ -62,6 +62,8 @@ pub struct Reduce<'a> {
     pub(super) shares: Option<&'a [usize]>,
     /// The ranks must be added up in their order.
     pub(super) ordered: bool,
+    /// As [`crossdock_core::frame::flag::SHARES_OUT`].
+    pub(super) shares_out: bool,
 }
 
 /// One rank's part in an exchange.
@@ -110,6 +112,14 @@ pub struct Received {
     pub block: Option<Block>,
     /// The rows from each rank; nothing for a barrier.
     pub rows: Vec<usize>,
+    pub(super) outcome: Outcome,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Outcome {
+    Exchanged,
     /// The whole reduction is done, so there are no blocks to fold.
-    pub(super) reduced: bool,
+    Reduced,
+    /// Only some ranks shared a reduction out, so nothing was exchanged.
+    Void,
 }

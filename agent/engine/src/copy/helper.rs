@@ -57,7 +57,7 @@ impl Helper {
 
     /// The size of the pieces in which to share `bytes` of work, if that is worth it.
     pub fn piece_of(&self, bytes: usize) -> Option<usize> {
-        let piece = || (bytes / 16).next_power_of_two().clamp(64 << 10, 512 << 10);
+        let piece = || (bytes / 8).next_power_of_two().clamp(64 << 10, 512 << 10);
         (self.is_wanted && bytes >= WORTH_WAKING).then(piece)
     }
 
