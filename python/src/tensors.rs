@@ -25,7 +25,7 @@ pub struct Torch {
     /// The classes whose values are just their elements' bytes.
     classes: Py<PyTuple>,
     /// DLPack's table of C functions, which reads a tensor in a tenth of the time that its attributes take.
-    exchange: Option<Py<PyCapsule>>,
+    exchange: Py<PyAny>,
     /// The dtypes that are neither complex nor quantized.
     dtypes: Py<PyDict>,
     current_stream: Py<PyAny>,
@@ -36,10 +36,8 @@ static DESCRIBE: OnceLock<DLPackDLTensorFromPyObjectNoSync> = OnceLock::new();
 
 #[pyfunction]
 pub fn use_torch(py: Python<'_>, torch: Torch) {
-    let table = torch
-        .exchange
-        .as_ref()
-        .and_then(|capsule| capsule.bind(py).pointer_checked(Some(c"dlpack_exchange_api")).ok());
+    let capsule = torch.exchange.bind(py).cast::<PyCapsule>().ok();
+    let table = capsule.and_then(|capsule| capsule.pointer_checked(Some(c"dlpack_exchange_api")).ok());
     // SAFETY: a capsule of that name holds the table, which lasts as long as the process. Its version comes first.
     let table = table.map(|table| unsafe { table.cast::<DLPackExchangeAPI>().as_ref() });
     DESCRIBE.get_or_init(|| {
@@ -110,18 +108,13 @@ impl<'py> Tensor<'py> {
         } else {
             extents.iter().zip(strides).rev().try_fold(1, follows)? as usize
         };
-        let (address, shape) = (
-            tensor.data.expose_provenance() + tensor.byte_offset as usize,
-            extents.iter().map(|&len| len as usize),
-        );
-        (!tensor.data.is_null() || count == 0).then(|| Self {
-            shape: shape.collect(),
-            kind,
-            dtype,
-            address,
-            count,
-            device,
-        })
+        let address = tensor.data.expose_provenance() + tensor.byte_offset as usize;
+        let shape = extents.iter().map(|&len| len as usize).collect();
+        let tensor = Self { shape, kind, dtype, address, count, device };
+        // Where the storage has been freed, the address is only the view's offset, and so a low one.
+        let offset = || value.call_method0(intern!(py, "storage_offset")).ok()?.extract::<usize>().ok();
+        (count == 0 || address >= 1 << 40 || address > offset()? * tensor.dtype.get().0.size())
+            .then_some(tensor)
     }
 
     fn end(&self) -> usize {

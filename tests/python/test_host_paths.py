@@ -64,7 +64,9 @@ def test_a_full_pool_leaves_the_ring(fresh, exchange):
         with contextlib.suppress(crossdock.OutOfMemoryError):
             while True:
                 held.append(comm.empty(2**16, "u1"))
-        return exchange(comm)
+        copied = exchange(comm)
+        eventually(lambda: "trays: the host pool had no room" in status(text=True))
+        return copied
 
     assert copied == copies(twice=True)
 
@@ -152,3 +154,12 @@ def test_small_blocks_stay_whole_while_more_calls_wait_for_a_late_peer_than_ther
             pending = [one.all_reduce(of(comm.rank, call), async_op=True) for call, one in enumerate(comms)]
             started.touch()
             assert all(np.array_equal(one.wait(), 3 * of(1, call)) for call, one in enumerate(pending))
+
+
+def test_both_threads_add_up_in_the_callers_floating_point_mode(fresh):
+    @fresh(2, env={"CROSSDOCK_COPY_THREADS": "2"}).run
+    def _(comm):
+        x, upward = np.full(2**23, 2.0**-30 if comm.rank else 1, "f4"), {"x86_64": 0x800, "aarch64": 0x400000}
+        assert (comm.all_reduce(x) == 1).all()
+        assert ctypes.CDLL("libm.so.6").fesetround(upward[platform.machine()]) == 0
+        assert all((comm.all_reduce(x) > 1).all() for _ in range(5))

@@ -28,8 +28,8 @@ struct Loan {
 struct State {
     loans: Vec<Loan>,
     is_watched: bool,
-    /// What status was last told.
-    fact: &'static str,
+    /// The cause that status was last told of, or that there was none.
+    told: Option<Option<String>>,
 }
 
 #[derive(Default)]
@@ -38,14 +38,20 @@ pub(crate) struct Loans(Arc<Mutex<State>>);
 impl Loans {
     /// The regions that `block` lies in, each with its part. Status is told why, if there are none.
     pub fn of(&self, gpu: &'static Gpu, block: Span, agent: &dyn Agent) -> Option<Vec<(Arc<Region>, Span)>> {
-        let mut state = self.0.lock();
-        let parts = self.find(&mut state, gpu, block);
-        let fact = parts.as_ref().err().copied().unwrap_or("yes");
-        if std::mem::replace(&mut state.fact, fact) != fact {
-            drop(state);
-            agent.note("gpu_in_place", fact, "");
-        }
+        let parts = self.find(&mut self.0.lock(), gpu, block);
+        self.tell(agent, parts.as_ref().map(drop).map_err(|cause| *cause));
         parts.ok()
+    }
+
+    /// Tells status whether the latest block was lent, if that is news.
+    pub fn tell(&self, agent: &dyn Agent, outcome: Result<(), &str>) {
+        let mut state = self.0.lock();
+        if state.told.as_ref().is_none_or(|told| told.as_deref() != outcome.err()) {
+            state.told = Some(outcome.err().map(Into::into));
+            drop(state);
+            let refusal = |cause| format!("no, so plain arrays on a shared GPU are copied twice: {cause}");
+            agent.note("gpu_in_place", &outcome.map_or_else(refusal, |()| "yes".into()), "");
+        }
     }
 
     fn find(
@@ -54,10 +60,9 @@ impl Loans {
         gpu: &'static Gpu,
         mut rest: Span,
     ) -> Result<Vec<(Arc<Region>, Span)>, &'static str> {
-        const PRIVATE: &str = "no, so plain arrays on a shared GPU are copied twice; with torch, set \
-                               PYTORCH_ALLOC_CONF=expandable_segments:True";
-        const FULL: &str =
-            "no, so plain arrays on a shared GPU are copied twice: they lie in too many segments";
+        const PRIVATE: &str =
+            "peers cannot map them; with torch, set PYTORCH_ALLOC_CONF=expandable_segments:True";
+        const FULL: &str = "they lie in too many segments";
         let mut parts = Vec::new();
         while rest.len > 0 {
             let segment = Segment::at(gpu, rest.address).ok_or(PRIVATE)?;

@@ -50,7 +50,8 @@ def describe(x: torch.Tensor) -> Operand:
     if not x.is_contiguous() or x.is_conj() or x.is_neg():
         x = x.detach().resolve_conj().resolve_neg().contiguous()
     address = x.data_ptr()
-    if not address and x.numel():
+    # Where the storage has been freed, the address is only the view's offset, and so a low one.
+    if address < 1 << 40 and x.numel() and address <= x.storage_offset() * x.itemsize:
         raise TypeError(f"this {type(x).__name__} on {x.device} has no memory of its own")
     if x.is_cpu:
         return address, x.shape, dtype, -1, 0, x

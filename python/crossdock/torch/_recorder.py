@@ -75,7 +75,7 @@ class Log:
         if size != calls.maxlen:
             calls = deque(calls, size)
         # A stack costs as much as a small call, so only a program that asks for the recorder pays for it.
-        self.keeps_frames = name is not None
+        self.keeps_frames = name is not None and size > 0
 
     def begin(self, form: Form, arguments: tuple[Any, ...]) -> Call | None:
         if form.options is None:

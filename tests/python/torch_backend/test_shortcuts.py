@@ -68,6 +68,8 @@ def test_awkward_tensors_take_none(job):
             assert took_shortcut() == is_ordinary and torch.equal(x.to_dense(), expected)
         nested = torch.nested.nested_tensor([values()])
         raises(crossdock.MismatchError, lambda: dist.all_reduce(nested), "nested")
+        (freed := values()[1]).untyped_storage().resize_(0)
+        raises(crossdock.MismatchError, lambda: dist.all_reduce(freed), "no memory of its own")
 
 
 def test_a_tensor_that_shares_its_memory_until_written_gets_its_own(job):

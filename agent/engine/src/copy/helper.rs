@@ -1,6 +1,7 @@
 //! A second thread for a call's long copies and sums. One core cannot use all of the memory's bandwidth.
 
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
@@ -13,6 +14,14 @@ use parking_lot::Mutex;
 const WORTH_WAKING: usize = 512 << 10;
 /// It stays awake this long after its work, since a call's rounds follow each other closely.
 const LINGER: Duration = Duration::from_micros(200);
+
+/// Room for C's `fenv_t`: a thread's rounding, and whether it flushes denormals.
+type FloatMode = [u64; 8];
+
+unsafe extern "C" {
+    fn fegetenv(mode: *mut FloatMode) -> i32;
+    fn fesetenv(mode: *const FloatMode) -> i32;
+}
 
 #[derive(Default)]
 struct Desk {
@@ -83,13 +92,25 @@ impl Helper {
         else {
             return work();
         };
-        let _offer = Offer(&self.desk);
-        // SAFETY: the offer is dropped before `work` is, even in a panic, and then the thread no longer has it.
-        let lent = unsafe { std::mem::transmute::<&(dyn Fn() + Sync), &'static (dyn Fn() + Sync)>(&work) };
+        let (mut mode, panic) = (FloatMode::default(), Mutex::new(None));
+        // SAFETY: the mode has room, and is set only as it was got. Sums must not depend on which thread makes them.
+        unsafe { fegetenv(&mut mode) };
+        let theirs = || {
+            // SAFETY: as above.
+            unsafe { fesetenv(&mode) };
+            catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|cause| *panic.lock() = Some(cause));
+        };
+        let offer = Offer(&self.desk);
+        // SAFETY: the offer is dropped before `theirs` is, even in a panic, and then the thread no longer has it.
+        let lent = unsafe { std::mem::transmute::<&(dyn Fn() + Sync), &'static (dyn Fn() + Sync)>(&theirs) };
         *self.desk.work.lock() = Some(lent);
         self.desk.has_news.store(true, Release);
         thread.unpark();
         work();
+        drop(offer);
+        if let Some(cause) = panic.into_inner() {
+            resume_unwind(cause);
+        }
     }
 
     fn start(&self) -> Option<Thread> {
@@ -138,6 +159,18 @@ mod tests {
                 done.fetch_add(1, Relaxed);
             });
             assert_eq!(done.into_inner(), 2);
+        }
+    }
+
+    #[test]
+    fn a_panic_on_the_other_thread_is_the_callers() {
+        let (helper, caller, both) = (Helper::wanted(true), std::thread::current().id(), Barrier::new(2));
+        let work = |_| {
+            both.wait();
+            assert!(std::thread::current().id() == caller);
+        };
+        for _ in 0..2 {
+            assert!(catch_unwind(AssertUnwindSafe(|| helper.share(2, work))).is_err());
         }
     }
 

@@ -25,8 +25,13 @@ pub(super) fn grant(call: &mut Call<'_>, legs: &mut [Leg]) -> Result<Vec<Vec<Str
     for (stretches, leg) in all.iter_mut().zip(legs).filter(|(_, leg)| leg.outgoing == Path::Window) {
         let (agent, loans) = (&*line.group.membership.agent, &line.group.engine.loans);
         let Some(parts) = call.aside(|_| loans.of(gpu, leg.send, agent)) else { continue };
+        let mut link = line.links.known(leg.rank)?;
+        let export = |(region, _): &(_, _)| link.wire.sharing().map_or(Ok(()), |near| near.export(region));
+        if let Err(cause) = parts.iter().try_for_each(export) {
+            loans.tell(agent, Err(&cause.message));
+            continue;
+        }
         for (region, part) in parts {
-            line.links.known(leg.rank)?.wire.sharing().map(|near| near.export(&region)).transpose()?;
             stretches.push([region.id(), (part.address - region.span().address) as u64, part.len as u64]);
             call.held.mapped.push(region as Arc<_>);
         }

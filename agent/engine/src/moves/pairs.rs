@@ -90,12 +90,14 @@ impl Transfer {
     /// The inner error is this rank's lack of memory, to which the others have not yet committed themselves.
     pub async fn prepare(call: &mut Call<'_>, legs: &mut [Leg], buffers: [Span; 2]) -> Result<Result<Self>> {
         let (earlier, mut streams) = (call.held.scratch.len(), Streams::connect(call.line, legs).await?);
-        // Several kernel reads of the same pages hold each other up.
-        let permits = if trays::is_repeated(legs) { Vec::new() } else { fetch::grant(call.line, legs) };
+        // Several kernel reads of the same pages hold each other up, so a block for several peers prefers a tray.
+        let is_repeated = trays::is_repeated(legs);
+        let permits = if is_repeated { Vec::new() } else { fetch::grant(call.line, legs) };
         let (is_relayed, loans) =
             (legs.iter().any(|leg| leg.incoming == Path::Relay), lend::grant(call, legs)?);
         Ok(streams.allocate(call).and_then(|()| {
             let (windows, trays) = (Windows::new(call, legs)?, Trays::new(call, legs)?);
+            let permits = if is_repeated { fetch::grant(call.line, legs) } else { permits };
             let relay = is_relayed.then(|| Relay::new(call, legs)).transpose()?;
             Ok(Self { buffers, earlier, streams, windows, relay, permits, trays, loans })
         }))

@@ -59,11 +59,17 @@ impl Trays {
             false if is_repeated => (blocks[0].len / 4).clamp(*PIECE.start(), PASS / 2),
             false => (PASS / blocks.len()).min(*PIECE.end()),
         };
-        let piece = wanted.min(group.memory.host_budget(usize::MAX) / (2 * blocks.len())) / 4096 * 4096;
+        let piece = wanted.max(LEAST_PIECE).min(group.memory.host_budget(usize::MAX) / (2 * blocks.len()))
+            / 4096
+            * 4096;
         let len = |block: &Span| block.len.min(2 * piece).next_multiple_of(256);
         let mut rest = match (piece >= LEAST_PIECE).then(|| call.scratch(blocks.iter().map(len).sum(), false))
         {
-            None | Some(Err(Error { kind: ErrorKind::OutOfMemory, .. })) => return Ok(Self::default()),
+            None | Some(Err(Error { kind: ErrorKind::OutOfMemory, .. })) => {
+                let fact = "the host pool had no room for them in a call, whose blocks took a slower way";
+                group.membership.agent.note("trays", fact, "");
+                return Ok(Self::default());
+            }
             Some(room) => room?,
         };
         legs.iter_mut().filter(|leg| leg.streams_on_node()).for_each(|leg| leg.outgoing = Path::Tray);
