@@ -234,6 +234,9 @@ def test_wait_waits_for_the_gpu_for_a_library_whose_stream_is_not_known(gpus):
 def test_ranks_may_reduce_from_the_host_and_the_gpu_in_one_call(gpus, count):
     @gpus({}, {}, {}, {}).run
     def _(comm):
+        # A rank that is bound to one CPU takes it for its own, and only then shares a small reduction out.
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        comm = comm.rejoin()
         for on_gpu in ([], [2], [0, 1, 3]):
             x = np.arange(count, dtype="i4") + comm.rank
             total = values_of(comm.all_reduce(GpuArray(x))) if comm.rank in on_gpu else comm.all_reduce(x).tolist()

@@ -118,8 +118,11 @@ pub async unsafe fn all_reduce(
     };
     let (group, len) = (call.line.group, array.input.len);
     let is_small = len.saturating_mul(size) <= GATHERED;
-    // Only this rank knows where its array is. On a shared GPU, each exchange costs a round of switches.
-    let is_near = group.one_node && group.topology.is_flat() && reduce.to.kind.gpu().is_none();
+    // Only this rank knows where its array is. On a shared GPU or core, each exchange costs a round of switches.
+    let is_near = group.one_node
+        && group.topology.is_flat()
+        && reduce.to.kind.gpu().is_none()
+        && !group.membership.crowded;
     let shares_out =
         is_small && is_near && len * (size - 1) * size.saturating_sub(2) / size > SECOND_EXCHANGE;
     let mut attempt = Reduce { shares_out, ..reduce };
