@@ -1,6 +1,7 @@
 """A rank's program for whatever is measured through torch.distributed, on Crossdock's backend or a peer's."""
 
 import functools
+import gc
 import time
 
 import empty_backend
@@ -91,6 +92,8 @@ def receives(backend: str) -> Columns:
     group, sent = group_on(backend), torch.arange(1, RECEIVES + 1)[:, None]
     Call(group, "round_trip", SMALL).verify(0)
     rows = torch.zeros_like(sent)
+    # A full collection takes longer than all of them, and would fall on whichever backend came to it.
+    gc.collect()
     before, start = held(), time.perf_counter()
     works = [dist.irecv(row, 1, group, tag) for tag, row in enumerate(rows)] if RANK == 0 else []
     columns = {"ms to post": (time.perf_counter() - start) * 1e3, **gained(before)}

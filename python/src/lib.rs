@@ -13,6 +13,7 @@ mod loan;
 mod numpy_arrays;
 mod pending;
 mod plan;
+mod recorded;
 mod rendezvous;
 mod request;
 mod reservation;

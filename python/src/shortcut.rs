@@ -1,11 +1,9 @@
-//! A torch process group's blocking call on ordinary tensors, from its entry to its handle. It does what `_entry.py`,
+//! A torch process group's call on ordinary tensors, from its entry to its handle. It does what `_entry.py`,
 //! `_lane.py` and `_recorder.py` would, whose Python takes twice as long as a small call does.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use crossdock::{Op, Reduction};
+use crossdock::{Device, Op, Reduction};
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -15,8 +13,10 @@ use smallvec::{SmallVec, smallvec};
 use crate::arguments;
 use crate::call::blocking;
 use crate::communicator::Communicator;
+use crate::pending::Pending;
+use crate::recorded::Recorded;
 use crate::request::Request;
-use crate::tensors::{self, Choice, Rooted, Shape, Tensor};
+use crate::tensors::{self, Choice, Rooted, Tensor};
 
 type Any<'py> = Bound<'py, PyAny>;
 type Tensors<'py> = SmallVec<[Tensor<'py>; 1]>;
@@ -39,8 +39,11 @@ struct Tools {
     /// Pairs of torch's reduction and Crossdock's name for it, the most usual first.
     reductions: Vec<(Py<PyAny>, Py<PyAny>)>,
     recorder: Py<PyAny>,
-    /// The class of the handle.
+    /// Says whether a graph may take unfinished tensors, so that every call must block.
+    must_block: Py<PyAny>,
+    /// The classes of the handles.
     finished: Py<PyAny>,
+    started: Py<PyAny>,
 }
 
 #[pyclass(frozen, module = "crossdock._native")]
@@ -59,8 +62,9 @@ pub struct Gate {
     started: Py<PyAny>,
     /// Each says whether this thread is inside the lane already, as in a signal handler.
     objectors: [Py<PyAny>; 2],
-    /// Acquire and release the lane's turn.
+    /// Acquire and release each of the lane's locks.
     turn: [Py<PyAny>; 2],
+    queueing: [Py<PyAny>; 2],
 }
 
 #[pymethods]
@@ -74,9 +78,26 @@ impl Gate {
             started: lane.getattr("_started")?.unbind(),
             objectors: [method("_queueing", "_is_owned")?, method("_turn", "_is_owned")?],
             turn: [method("_turn", "acquire")?, method("_turn", "release")?],
+            queueing: [method("_queueing", "acquire")?, method("_queueing", "release")?],
             lane: lane.unbind(),
         })
     }
+}
+
+impl Gate {
+    fn has_errands(&self, py: Python<'_>) -> PyResult<bool> {
+        self.lane.bind(py).getattr(intern!(py, "_latest"))?.call_method0(intern!(py, "locked"))?.is_truthy()
+    }
+}
+
+fn holding<T>(
+    py: Python<'_>,
+    [acquire, release]: &[Py<PyAny>; 2],
+    work: impl FnOnce() -> PyResult<T>,
+) -> PyResult<T> {
+    acquire.call0(py)?;
+    let result = work();
+    release.call0(py).and(result)
 }
 
 /// A call's request, which a barrier lacks, and its tensors.
@@ -84,6 +105,15 @@ struct Reading<'py> {
     request: Option<Request<'py>>,
     inputs: Tensors<'py>,
     outputs: Tensors<'py>,
+}
+
+#[derive(Clone, Copy)]
+struct Call<'a, 'py> {
+    group: &'a Any<'py>,
+    gate: &'a Gate,
+    comm: &'a crossdock::Communicator,
+    reading: &'a Reading<'py>,
+    timeout: Option<Duration>,
 }
 
 fn lone<'py>(list: &Any<'py>) -> Option<Any<'py>> {
@@ -151,45 +181,83 @@ impl Shortcut {
         }
     }
 
-    /// Whether nothing is queued or watching, and the call is a blocking one.
-    fn is_clear(&self, gate: &Gate, opts: &Any<'_>) -> PyResult<bool> {
-        let py = opts.py();
+    /// Whether no tool is watching, and this thread is not inside the lane.
+    fn is_clear(&self, py: Python<'_>, gate: &Gate) -> PyResult<bool> {
         for objector in self.tools.observers.iter().chain(&gate.objectors) {
             if objector.bind(py).call0()?.is_truthy()? {
                 return Ok(false);
             }
         }
-        Ok(!(opts.getattr(intern!(py, "asyncOp"))?.is_truthy()?
-            || gate.started.is_truthy(py)?
-            || gate
-                .lane
-                .bind(py)
-                .getattr(intern!(py, "_latest"))?
-                .call_method0(intern!(py, "locked"))?
-                .is_truthy()?))
+        Ok(true)
+    }
+
+    /// As `Lane.at_once`.
+    fn block<'py>(&self, call: Call<'_, 'py>, written: &Any<'py>) -> PyResult<Option<Any<'py>>> {
+        let (Call { gate, comm, reading, timeout, .. }, py) = (call, written.py());
+        if gate.started.is_truthy(py)? || gate.has_errands(py)? {
+            return Ok(None);
+        }
+        let recorded = self.record(gate.log.bind(py).clone(), reading)?;
+        holding(py, &gate.turn, || match &reading.request {
+            Some(request) => request.run(py, comm, timeout).map(drop),
+            None => {
+                blocking(py, timeout, |limits| comm.synchronize(limits).and_then(|()| comm.barrier(limits)))
+            }
+        })?;
+        recorded.get().end();
+        let work = self.tools.finished.bind(py).call0()?;
+        let written = if self.kind == Kind::Barrier { py.None().into_bound(py) } else { written.clone() };
+        // The caller may change a list of its own afterwards.
+        let written = written.cast::<PyList>().map_or(written.clone(), |list| list.to_tuple().into_any());
+        work.setattr(intern!(py, "_written"), written).map(|()| Some(work))
+    }
+
+    /// As `Lane.start`, for whole tensors on the host.
+    fn start<'py>(&self, call: Call<'_, 'py>, arguments: &[Any<'py>]) -> PyResult<Option<Any<'py>>> {
+        let (Call { group, gate, comm, reading, timeout }, py) = (call, call.group.py());
+        let (Kind::Whole(_), Some(request), [Tensor { device: Device::Cpu, .. }]) =
+            (self.kind, &reading.request, &reading.inputs[..])
+        else {
+            return Ok(None);
+        };
+        if self.tools.must_block.call0(py)?.is_truthy(py)? || !group.getattr(intern!(py, "_batch"))?.is_none()
+        {
+            return Ok(None);
+        }
+        let (lane, [out, x]) = (
+            gate.lane.bind(py),
+            lone(&arguments[0])
+                .map_or_else(|| [arguments[0].clone(), arguments[1].clone()], |x| [x.clone(), x]),
+        );
+        let started = holding(py, &gate.queueing, || {
+            if gate.has_errands(py)? || lane.getattr(intern!(py, "_is_taken"))?.is_truthy()? {
+                return Ok(None);
+            }
+            if gate.started.is_truthy(py)? {
+                lane.call_method0(intern!(py, "_forget_ended"))?;
+            }
+            let (recorded, owner) =
+                (self.record(gate.log.bind(py).clone(), reading)?, PyTuple::new(py, [&out, &x])?);
+            // SAFETY: the handle keeps the tensors until the call has ended, or has the keeper do so.
+            let pending = Pending::new(
+                unsafe { request.start(py, comm, timeout)? },
+                Some(owner.into_any().unbind()),
+                None,
+            );
+            let pending = Bound::new(py, pending)?;
+            gate.started
+                .call_method1(py, intern!(py, "append"), (&pending,))
+                .map(|_| Some((recorded, pending)))
+        })?;
+        let Some((recorded, pending)) = started else { return Ok(None) };
+        let work =
+            self.tools.started.bind(py).call1(([out], pending, lane, group.getattr(intern!(py, "_job"))?))?;
+        recorded.get().follow(&work).map(|()| Some(work))
     }
 
     fn record<'py>(&self, log: Any<'py>, reading: &Reading<'py>) -> PyResult<Bound<'py, Recorded>> {
-        let py = log.py();
-        let number = |name| log.getattr(name)?.extract::<u64>();
-        let numbers = (number(intern!(py, "collectives"))? + 1, number(intern!(py, "messages"))?);
-        log.setattr(intern!(py, "collectives"), numbers.0)?;
-        let described = |tensors: &Tensors<'_>| {
-            tensors.iter().map(|tensor| (tensor.shape.clone(), tensor.kind.clone().unbind())).collect()
-        };
-        let recorded = Recorded {
-            log: log.unbind(),
-            form: self.form.clone_ref(py),
-            numbers,
-            tensors: [described(&reading.inputs), described(&reading.outputs)],
-            // SAFETY: it has no preconditions. This is what `threading.get_ident` gives.
-            thread: unsafe { libc::pthread_self() } as u64,
-            made: time_ns(),
-            ended: AtomicU64::new(0),
-        };
-        let (recorded, calls) =
-            (Bound::new(py, recorded)?, self.tools.recorder.bind(py).getattr(intern!(py, "calls"))?);
-        calls.call_method1(intern!(py, "append"), (&recorded,)).map(|_| recorded)
+        let (py, tensors) = (log.py(), [&reading.inputs[..], &reading.outputs]);
+        Recorded::add(self.tools.recorder.bind(py), log, self.form.clone_ref(py), tensors)
     }
 }
 
@@ -231,75 +299,13 @@ impl Shortcut {
         };
         let comm = gate.comm.bind(py).getattr(intern!(py, "_native"))?;
         let Ok(Communicator(comm)) = comm.cast::<Communicator>().map(Bound::get) else { return Ok(None) };
-        let Some(reading) = self.is_clear(gate, opts)?.then(|| self.read(&arguments, comm)).flatten() else {
+        let Some(reading) = self.is_clear(py, gate)?.then(|| self.read(&arguments, comm)).flatten() else {
             return Ok(None);
         };
-        let (timeout, recorded) = (timeout(group, opts)?, self.record(gate.log.bind(py).clone(), &reading)?);
-        gate.turn[0].call0(py)?;
-        let outcome = match &reading.request {
-            Some(request) => request.run(py, comm, timeout).map(drop),
-            None => {
-                blocking(py, timeout, |limits| comm.synchronize(limits).and_then(|()| comm.barrier(limits)))
-            }
-        };
-        gate.turn[1].call0(py)?;
-        outcome?;
-        recorded.get().ended.store(time_ns(), Relaxed);
-        let work = self.tools.finished.bind(py).call0()?;
-        let written =
-            if self.kind == Kind::Barrier { py.None().into_bound(py) } else { arguments[0].clone() };
-        // The caller may change a list of its own afterwards.
-        let written = written.cast::<PyList>().map_or(written.clone(), |list| list.to_tuple().into_any());
-        work.setattr(intern!(py, "_written"), written).map(|()| Some(work))
-    }
-}
-
-fn time_ns() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
-}
-
-type Described = SmallVec<[(Shape, Py<PyAny>); 1]>;
-
-/// The flight recorder's `Call`, for one that took a shortcut.
-#[pyclass(frozen, module = "crossdock._native")]
-pub struct Recorded {
-    #[pyo3(get)]
-    log: Py<PyAny>,
-    #[pyo3(get)]
-    form: Py<PyAny>,
-    #[pyo3(get)]
-    numbers: (u64, u64),
-    tensors: [Described; 2],
-    #[pyo3(get)]
-    thread: u64,
-    #[pyo3(get)]
-    made: u64,
-    ended: AtomicU64,
-}
-
-#[pymethods]
-impl Recorded {
-    #[getter]
-    fn inputs<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
-        PyList::new(py, self.tensors[0].iter().map(|(shape, kind)| (&shape[..], kind)))
-    }
-
-    #[getter]
-    fn outputs<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
-        PyList::new(py, self.tensors[1].iter().map(|(shape, kind)| (&shape[..], kind)))
-    }
-
-    #[getter]
-    fn frames(&self) -> Vec<u64> {
-        Vec::new()
-    }
-
-    #[getter]
-    fn ended(&self) -> Option<u64> {
-        Some(self.ended.load(Relaxed)).filter(|&ended| ended > 0)
-    }
-
-    fn is_completed(&self) -> bool {
-        self.ended().is_some()
+        let call = Call { group, gate, comm, reading: &reading, timeout: timeout(group, opts)? };
+        match opts.getattr(intern!(py, "asyncOp"))?.is_truthy()? {
+            true => self.start(call, &arguments),
+            false => self.block(call, &arguments[0]),
+        }
     }
 }

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch._C._distributed_c10d import _allow_inflight_collective_as_graph_input
 
 from crossdock._errors import Error
 from crossdock._native import Shortcut
@@ -14,14 +15,16 @@ from crossdock.torch._compile import untraced
 from crossdock.torch._forms import BARRIER, Form
 from crossdock.torch._observers import dispatch_modes, is_profiling
 from crossdock.torch._reductions import OPS
-from crossdock.torch._work import Batch, Finished, Work
+from crossdock.torch._work import Batch, Finished, Started, Work
 
 _TOOLS = SimpleNamespace(
     observers=(is_profiling, dispatch_modes),
     uses_cuda=torch.cuda.is_initialized,
     reductions=[(getattr(torch.distributed.ReduceOp, str(theirs)), ours) for theirs, ours in OPS.items()],
     recorder=_recorder,
+    must_block=_allow_inflight_collective_as_graph_input,
     finished=Finished,
+    started=Started,
 )
 
 

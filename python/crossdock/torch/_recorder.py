@@ -43,11 +43,12 @@ class Call:
     ended: int | None
     work: Callable[[], Any] | None
 
-    def is_completed(self) -> bool:
-        if self.work is None:
-            return self.ended is not None
-        # Keeping the handle would keep its tensors, so one that the program has dropped counts as waited for.
-        return (work := self.work()) is None or (work.is_completed() and work.is_success())
+
+def _is_completed(call: Call) -> bool:
+    if call.work is None:
+        return call.ended is not None
+    # Keeping the handle would keep its tensors, so one that the program has dropped counts as waited for.
+    return (work := call.work()) is None or (work.is_completed() and work.is_success())
 
 
 # A shortcut adds its own, which read alike.
@@ -130,7 +131,7 @@ def _type_name(dtype: torch.dtype) -> str:
 
 
 def _entry(call: Call, threads: dict[int | None, str]) -> dict[str, Any]:
-    log, is_completed = call.log, call.is_completed()
+    log, is_completed = call.log, _is_completed(call)
     return {
         "record_id": sum(call.numbers) - 1,
         "pg_id": log.id,

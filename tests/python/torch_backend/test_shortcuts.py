@@ -1,4 +1,4 @@
-"""Blocking calls on ordinary tensors skip the backend's Python, and no caller or peer can tell."""
+"""Calls on ordinary tensors skip the backend's Python, and no caller or peer can tell."""
 
 import contextlib
 
@@ -89,3 +89,24 @@ def test_its_handle_has_the_outputs(job):
         tensors.clear()
         assert took_shortcut() and work.wait() and work.is_completed() and work.exception() is None
         assert work.result()[0] is x and work.get_future().wait()[0].tolist() == [4] * 3
+
+
+def test_an_asynchronous_one_is_pending_in_the_recorder_and_keeps_its_tensors(job, tmp_path):
+    looked = ranks.Signal(tmp_path)
+
+    @job
+    def _(rank):
+        if rank:
+            looked.wait()
+        out = torch.zeros(400_000)
+        works = [dist.all_to_all_single(out, torch.full_like(out, rank), async_op=True)]
+        works.append(dist.all_reduce(out, async_op=True))
+        # These would take the first call's input's place, had it been freed.
+        others = [torch.full_like(out, -1) for _ in range(4)]
+        assert took_shortcut()
+        if rank == 0:
+            assert not _recorder._is_completed(_recorder.calls[-1])
+            looked.give()
+        assert works[1].get_future().wait()[0] is out and works[0].wait() and others
+        assert torch.equal(out, 4 * torch.arange(4.0).repeat_interleave(100_000))
+        assert _recorder._is_completed(_recorder.calls[-1])
