@@ -20,8 +20,8 @@
 //! | `board`, `links`, `local_copy`, `nccl` | Calls queued on the GPU; one link for each peer, shared by all operations; copies within the rank; NCCL's watchdog |
 //! | `transport` | Shared memory, TCP and RDMA behind a trait |
 //! | `membership`, `memory` | The epoch; the pools |
-//! | `rdma` | The NIC |
-//! | `agent`, `bell`, `copy`, `fabric`, `fold`, `imports`, `launches`, `limits`, `load`, `loans`, `pulse`, `record`, `site`, `socket` | Know nothing of the rest |
+//! | `loans`, `rdma` | Other allocators' GPU memory that peers may map; the NIC |
+//! | `agent`, `bell`, `copy`, `fabric`, `fold`, `imports`, `launches`, `limits`, `load`, `pulse`, `record`, `site`, `socket` | Know nothing of the rest |
 
 mod agent;
 mod agree;

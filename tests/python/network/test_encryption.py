@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -53,7 +54,8 @@ def test_a_capture_shows_the_payload_only_without_encryption(network, fresh, enc
 @pytest.mark.parametrize("kind", ["large call", "kept value", "snapshot"])
 def test_a_changed_byte_ends_the_call_and_names_the_link(network, fresh, kind):
     group = fresh(2, flags=["--encrypt"])
-    group.run(lambda comm: comm.barrier())
+    # One rank's snapshot may end the epoch before the other has begun, when `init` would wait for the next.
+    group.run(lambda comm: setattr(sys, "comm", comm) or comm.barrier())
     words = "link from rank 0 to rank 1 carried bytes that were changed", "node node-0; rank 1: pod pod-1, node node-1"
     if kind == "kept value":
         leave_with_the_agent(group)
@@ -63,6 +65,6 @@ def test_a_changed_byte_ends_the_call_and_names_the_link(network, fresh, kind):
     else:
         network.damage("dport", 1)
         call = lambda comm: (exchange(comm, kind), eventually(comm.barrier))
-        group.run(lambda comm: raises(AbortedError, lambda: call(comm), *words, ranks=[0, 1]))
+        group.run(lambda: raises(AbortedError, lambda: call(sys.comm), *words, ranks=[0, 1]))
     network.run("nft flush ruleset")
     group.run(lambda comm: exchange(comm.rejoin(60), "large call"))
