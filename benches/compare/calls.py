@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import mpi
+from all_to_all import TORCH
 from cases import Case
 from figures import Cell, Figures, Wanted
 from launch import Field
 
-TORCH, RUST, OPEN_MPI = "Crossdock, through torch", "Crossdock, from Rust", "Open MPI"
+RUST, OPEN_MPI = "Crossdock, from Rust", "Open MPI"
 EMPTY, ABORTABLE = "An empty backend, through torch", "NCCL, non-blocking"
 BACKENDS = {TORCH: "crossdock", EMPTY: "empty", "Gloo": "gloo", "NCCL": "nccl", ABORTABLE: "nccl-abortable"}
 TITLES = {"round_trip": "`send` and `recv`, there and back", "counts_first": "`all_to_all`, counts unknown"}

@@ -19,10 +19,11 @@ from all_to_all import (
     POOL,
     PYTHON,
     PYTHON_PLAIN,
+    TORCH,
     Growth,
     Race,
 )
-from calls import ABORTABLE, EMPTY, OPEN_MPI, RUST, TORCH, Calls
+from calls import ABORTABLE, EMPTY, OPEN_MPI, RUST, Calls
 from cases import cases
 from experts_suite import Experts
 from scenarios import Row, Scenario

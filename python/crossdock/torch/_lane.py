@@ -110,7 +110,7 @@ class Lane:
             return call(*arguments)
 
     def start(self, call: Callable[..., Pending | None], *arguments: object) -> Pending | None:
-        """Both of those hold for an asynchronous one."""
+        """As `at_once`, for an asynchronous call."""
         unless_held(self._turn)
         with unless_held(self._queueing):
             if self._latest.locked() or self._is_taken:

@@ -13,7 +13,7 @@ use crossdock_memory::Span;
 use crossdock_memory::ledger::now;
 
 use super::agreed;
-use super::plan::Plan;
+use super::plan::{Plan, bytes_of};
 use super::request::{Outcome, Received, Reduce, Sends};
 use crate::agree;
 use crate::call::{Call, Line, Round};
@@ -86,12 +86,6 @@ fn slot_for(line: Line<'_>, plan: &Plan<'_>) -> Option<Slotted> {
     let is_worth_it = line.group.one_node && line.group.size() > 2 && plan.header.largest >= LEAST_SLOTTED;
     (is_for_all && is_worth_it)
         .then(|| line.links.put_in_slot(bytes_of(plan.input.part(0, plan.header.largest as usize))))?
-}
-
-#[inline]
-fn bytes_of<'a>(inline: Span) -> &'a [u8] {
-    // SAFETY: an inline block is a checked part of a host input, which outlasts the call.
-    unsafe { std::slice::from_raw_parts(inline.pointer(), inline.len) }
 }
 
 /// Sends each leg's header, and puts the peer's in its place.

@@ -9,20 +9,13 @@ use crossdock_memory::Span;
 use crossdock_memory::ledger::now;
 
 use super::agreed;
-use super::plan::Plan;
+use super::plan::{Plan, bytes_of};
 use super::request::{Received, Reduce, Sends, Whole};
 use crate::agree::{self, garbled};
 use crate::call::Call;
 use crate::executor::Stop;
 use crate::group::Group;
 use crate::moves::nccl;
-
-/// A block's bytes, where it is the host's.
-fn bytes_of<'a>(block: Span) -> &'a [u8] {
-    let block = if block.kind.gpu().is_none() { block } else { Span::EMPTY };
-    // SAFETY: it is a checked part of the input, which outlasts the call.
-    unsafe { std::slice::from_raw_parts(block.pointer(), block.len) }
-}
 
 /// Each block of a plain exchange, for its member.
 fn addressed(group: &Group, plan: &Plan<'_>) -> Parcels {

@@ -35,6 +35,14 @@ fn bit(set: bool, flag: u32) -> u32 {
     if set { flag } else { 0 }
 }
 
+/// A block's bytes, where it is the host's.
+#[inline]
+pub(super) fn bytes_of<'a>(block: Span) -> &'a [u8] {
+    let block = if block.kind.gpu().is_none() { block } else { Span::EMPTY };
+    // SAFETY: it is a checked part of the input, which outlasts the call.
+    unsafe { std::slice::from_raw_parts(block.pointer(), block.len) }
+}
+
 impl<'a> Plan<'a> {
     /// # Safety
     /// For GPU memory, the exchange's stream is one of that GPU's.
